@@ -1,0 +1,35 @@
+PYTHON ?= python3.11
+# `make setup EXTRAS="horovod gpu"` adds TensorFlow's CUDA libraries.
+EXTRAS ?= horovod
+BIN := .venv/bin
+
+.PHONY: setup demo test lint format reference
+
+setup: $(BIN)/uv
+	$(BIN)/uv sync --inexact --compile-bytecode $(addprefix --extra ,$(EXTRAS))
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "uv>=0.9"
+
+demo: setup
+	$(BIN)/ffnflow run
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/snakefmt --check Snakefile workflow
+
+format:
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/snakefmt Snakefile workflow
+
+# After a change to the settings classes.
+reference:
+	$(BIN)/python -m ffnflow.settings.reference

@@ -1,0 +1,17 @@
+"""Train and evaluate flood-filling networks with Snakemake.
+
+The public interface is the `ffnflow` command, the workflow and its config. Every module of this
+package is private, and may change in any release.
+"""
+
+import os as _os
+from importlib.metadata import version as _version
+
+__all__ = ["__version__"]
+__version__ = _version("ffnflow")
+
+# TensorFlow and Keras read these once, on import. oneDNN is off by default on many CPUs, and 3-D
+# convolutions take five times as long without it.
+_os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+_os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+_os.environ["KERAS_BACKEND"] = "tensorflow"
