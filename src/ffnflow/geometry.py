@@ -1,0 +1,128 @@
+"""Boxes and shape arithmetic. Everything is in voxels, in z,y,x order."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+Vec3 = tuple[int, int, int]
+VoxelSize = tuple[float, float, float]  # nm
+
+
+def vec3(values: Iterable[float]) -> Vec3:
+    z, y, x = values
+    return int(z), int(y), int(x)
+
+
+def add(a: Vec3, b: Vec3) -> Vec3:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+
+def negate(a: Vec3) -> Vec3:
+    return -a[0], -a[1], -a[2]
+
+
+def half(size: Vec3) -> Vec3:
+    """The index of the centre voxel of an odd size, and so also its radius."""
+    return size[0] // 2, size[1] // 2, size[2] // 2
+
+
+def show(size: Iterable[float]) -> str:
+    return "×".join(f"{n:g}" for n in size)
+
+
+@dataclass(frozen=True)
+class Box:
+    """The voxels from `start` up to, but not including, `stop`."""
+
+    start: Vec3
+    stop: Vec3
+
+    @staticmethod
+    def of_shape(shape: Iterable[int]) -> "Box":
+        return Box((0, 0, 0), vec3(shape))
+
+    @staticmethod
+    def around(center: Vec3, size: Vec3) -> "Box":
+        return Box.of_shape(size).shift(add(center, negate(half(size))))
+
+    @property
+    def shape(self) -> Vec3:
+        return vec3(max(b - a, 0) for a, b in zip(self.start, self.stop, strict=True))
+
+    @property
+    def voxels(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(a, a + n) for a, n in zip(self.start, self.shape, strict=True))
+
+    def slices_in(self, outer: "Box") -> tuple[slice, ...]:
+        """Where this box lies in an array that holds `outer`."""
+        return self.shift(negate(outer.start)).slices
+
+    def shift(self, by: Vec3) -> "Box":
+        return Box(add(self.start, by), add(self.stop, by))
+
+    def grow(self, by: Vec3) -> "Box":
+        return Box(add(self.start, negate(by)), add(self.stop, by))
+
+    def shrink(self, by: Vec3) -> "Box":
+        return self.grow(negate(by))
+
+    def __and__(self, other: "Box") -> "Box":
+        start, stop = map(max, self.start, other.start), map(min, self.stop, other.stop)
+        return Box(vec3(start), vec3(stop))
+
+    def covers(self, other: "Box") -> bool:
+        return self & other == other
+
+    def blocks(self, size: Vec3) -> Iterator["Box"]:
+        """Tile the box, z slowest. The last block on each axis may be smaller."""
+        for corner in itertools.product(*map(range, self.start, self.stop, size)):
+            yield Box.of_shape(size).shift(vec3(corner)) & self
+
+    def __str__(self) -> str:
+        return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))
+
+
+@dataclass(frozen=True)
+class FfnGeometry:
+    """The windows of one FFN pass, and how far it travels in an example. All sizes are odd."""
+
+    fov: Vec3  # image that the network reads
+    canvas_fov: Vec3  # canvas that it reads
+    output_fov: Vec3  # canvas that it updates
+    deltas: Vec3
+    moves: int = 1  # the scored patch reaches this many moves from the centre
+    spare_moves: int = 0  # the FOV may travel this many further
+
+    @property
+    def reach(self) -> Vec3:
+        """The largest offset of the FOV from the example's centre."""
+        return vec3(delta * (self.moves + self.spare_moves) for delta in self.deltas)
+
+    @property
+    def radius(self) -> Vec3:
+        """The partition radius."""
+        return add(half(self.fov), self.deltas)
+
+    @property
+    def margin(self) -> Vec3:
+        """The image needed on each side of a centre."""
+        return add(half(self.fov), self.reach)
+
+    @property
+    def patch(self) -> Vec3:
+        return vec3(2 * n + 1 for n in self.margin)
+
+    @property
+    def scored_patch(self) -> Vec3:
+        sizes = zip(self.output_fov, self.deltas, strict=True)
+        return vec3(size + 2 * delta * self.moves for size, delta in sizes)
+
+    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
+        """Two axes can be swapped if their entries are equal. Unknown voxels count as cubic."""
+        sizes = self.fov, self.canvas_fov, self.output_fov, self.deltas
+        return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))

@@ -1,0 +1,59 @@
+"""Where the workflow keeps things. The rules pass wildcards to the same functions."""
+
+from pathlib import Path
+
+RESULTS = Path("results")
+LOCK = RESULTS / "workflow.lock"
+REPORT = RESULTS / "report.html"
+SUMMARY = RESULTS / "summary.json"
+TABLES = RESULTS / "tables"
+
+EXAMPLE_SHAPES = {"train": (80, 88, 96), "validation": (64, 72, 80), "test": (64, 72, 80)}
+
+
+def example(name: str) -> Path:
+    """A config that names one of these files gets it generated."""
+    return RESULTS / "example" / f"{name}.h5"
+
+
+def statistics(volume: str) -> Path:
+    return RESULTS / "volumes" / f"{volume}.json"
+
+
+def partitions(label: str) -> Path:
+    return RESULTS / "partitions" / f"{label}.h5"
+
+
+def manifest(key: str) -> Path:
+    return RESULTS / "coordinates" / key / "manifest.json"
+
+
+class RunFiles:
+    def __init__(self, run: str) -> None:
+        self.folder = RESULTS / "runs" / run
+        self.held_out = self.folder / "held_out.json"
+        self.checkpoints = self.folder / "checkpoints"
+        self.training = self.folder / "training.json"
+        self.curve = self.folder / "curve.csv"
+        self.model = self.folder / "model"
+        self.evaluation = self.folder / "evaluation.json"
+        self.pictures = self.folder / "pictures.npz"
+
+
+def log(rule: str, label: str) -> Path:
+    return RESULTS / "logs" / rule / f"{label}.log"
+
+
+def outcome(rule: str, label: str) -> Path:
+    """How the job ended, and the time and memory of all its ranks."""
+    return RESULTS / "logs" / rule / f"{label}.json"
+
+
+def benchmark(rule: str, label: str) -> Path:
+    return RESULTS / "benchmarks" / rule / f"{label}.tsv"
+
+
+def shipped(name: str) -> Path:
+    """A file of the workflow: inside the installed package, or in the checkout around it."""
+    package = Path(__file__).parent
+    return (package / "_shipped" if (package / "_shipped").is_dir() else package.parents[1]) / name

@@ -1,0 +1,99 @@
+"""A whole config, and how it is read."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+
+from ffnflow.errors import UserError, suggest
+from ffnflow.settings.base import Name, Settings, explained
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.stages import (
+    CoordinateSettings,
+    EvaluationSettings,
+    PartitionSettings,
+    ReportSettings,
+)
+from ffnflow.settings.volumes import Role, VolumeRow
+
+
+def _rows(volumes: Any) -> Any:
+    """`volumes` holds rows, or the path of a table of them."""
+    if not isinstance(volumes, str):
+        return volumes
+    import pandas as pd  # takes half a second, which configs without a table are spared
+
+    path = Path(volumes).expanduser()
+    separator = "," if path.suffix.lower() == ".csv" else "\t"
+    try:
+        table = pd.read_csv(path, sep=separator, dtype=str, na_filter=False, index_col=None)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read the table {path} as UTF-8 CSV or TSV: {error}") from None
+    if not isinstance(table.index, pd.RangeIndex):  # where pandas puts surplus cells
+        raise ValueError(f"{path} has more cells than headings; quote cells that hold commas")
+    rows = [
+        {str(key).strip().lower(): cell.strip() for key, cell in row.items() if cell.strip()}
+        for row in table.to_dict("records")
+    ]
+    return [row for row in rows if row]
+
+
+class Config(Settings):
+    volumes: Annotated[list[VolumeRow], BeforeValidator(_rows)]
+    """A list of volumes, or the path of a TSV or CSV table with their keys as columns."""
+    runs: Annotated[dict[Name, FfnRun], Field(min_length=1)]
+    """The networks to train and compare, by name."""
+    partitions: PartitionSettings = PartitionSettings()
+    coordinates: CoordinateSettings = CoordinateSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    report: ReportSettings = ReportSettings()
+    random_seed: NonNegativeInt = 0
+    """Decides the coordinates, first weights, augmentation and evaluation patches."""
+    allow_cpu: bool = False
+    """Let a job that was given a GPU run when TensorFlow sees none."""
+
+    @model_validator(mode="after")
+    def _names_fit_together(self) -> Self:
+        names = Counter(volume.name for volume in self.volumes)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"volumes: the name {repeated[0]!r} is used twice; give each its own")
+        if not self.with_role("train"):
+            raise ValueError("volumes: none has `role: train`, so there is nothing to learn from")
+        for key in ("ids", "exclusion_spheres"):
+            for name in getattr(self.partitions, key).keys() - names.keys():
+                raise ValueError(f"partitions.{key}: no volume {name!r}. {suggest(name, names)}")
+        return self
+
+    def with_role(self, *roles: Role) -> list[VolumeRow]:
+        """Sorted by name, so that the order of the rows changes no result."""
+        return sorted((row for row in self.volumes if row.role in roles), key=lambda row: row.name)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads a time limit such as 4:00:00 as the number 14400. Here it stays text."""
+
+
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node),
+)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = yaml.load(file, _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(data, dict):
+        raise UserError(f"{path} should hold `key: value` lines, but holds {data!r:.60}.")
+    return data
+
+
+def parse_config(data: dict[str, Any], source: str = "config") -> Config:
+    with explained(source):
+        return Config.model_validate(data)

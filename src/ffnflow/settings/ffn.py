@@ -1,0 +1,151 @@
+"""The settings of a run with `task: ffn`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+from ffnflow.errors import suggest
+from ffnflow.geometry import FfnGeometry, Vec3, VoxelSize, vec3
+from ffnflow.settings.base import Extent, Listed, OddSize, Settings
+from ffnflow.settings.losses import LossSettings
+from ffnflow.settings.training import RunSettings
+
+Probability = Annotated[float, Field(gt=0, lt=1)]
+Axis = Annotated[
+    Annotated[int, Field(ge=0, le=2)],
+    BeforeValidator(lambda axis: "zyx".index(axis) if axis in ("z", "y", "x") else axis),
+]
+Axes = Annotated[tuple[Axis, ...], Listed, AfterValidator(lambda axes: tuple(sorted(set(axes))))]
+
+
+class Network(Settings):
+    fov: OddSize | None = None
+    """The field of view. Default: 33 on each axis, but 17 or 9 along thick sections."""
+    deltas: Extent | None = None
+    """The length of a move. Default: fov // 4."""
+
+
+class StandardNetwork(Network):
+    """The published stack of residual blocks."""
+
+    network: Literal["standard"] = "standard"
+    """`standard` or `multiscale`."""
+    depth: PositiveInt = 12
+    """Blocks of two convolutions."""
+    features: PositiveInt = 32
+    """Channels of each convolution."""
+    activation: Literal["relu", "leaky_relu"] = "relu"
+    """The leaky slope is 0.1."""
+    canvas_input: Literal["logit", "tanh"] = "logit"
+    """Whether the network reads the canvas as it is, or as tanh(logit / 2)."""
+
+
+class MultiscaleNetwork(Network):
+    """A small residual U-Net that costs about a hundredth of the standard network."""
+
+    network: Literal["multiscale"]
+    """Selects this network."""
+    depth: PositiveInt = 2
+    """Residual blocks at the coarsest level."""
+    features: PositiveInt = 8
+    """Channels at full size. They double at each of the two coarser levels."""
+    activation: Literal["relu", "leaky_relu"] = "leaky_relu"
+    """The leaky slope is 0.1."""
+    canvas_input: Literal["logit", "tanh"] = "tanh"
+    """Whether the network reads the canvas as it is, or as tanh(logit / 2)."""
+
+
+def _network_name(value: Any) -> str:
+    if isinstance(value, dict):
+        return str(value.get("network", "standard"))
+    return getattr(value, "network", "standard")
+
+
+def _check_network(value: Any) -> Any:
+    known = ("standard", "multiscale")
+    if (name := _network_name(value)) not in known:
+        raise ValueError(f"unknown network {name!r}. {suggest(name, known)}")
+    return value
+
+
+AnyNetwork = Annotated[
+    Annotated[StandardNetwork, Tag("<standard>")]
+    | Annotated[MultiscaleNetwork, Tag("<multiscale>")],
+    Discriminator(lambda value: f"<{_network_name(value)}>"),
+    BeforeValidator(_check_network),
+]
+
+
+class Thresholds(Settings):
+    """Probabilities that a model is trained with, and must be used with."""
+
+    pad_value: Probability = 0.05
+    """The canvas starts at this."""
+    init_activation: Probability = 0.95
+    """Its centre starts at this."""
+    move_threshold: Probability = 0.9
+    """The FOV moves only to where the canvas reaches this."""
+
+
+class FfnSampling(Thresholds):
+    policy: Literal["fixed", "max_pred_moves"] = "fixed"
+    """Visit a grid of offsets, or follow the best voxel of each face as flood filling does."""
+    fov_moves: PositiveInt = 1
+    """How many moves the scored patch reaches from its centre."""
+    shuffle_moves: bool = True
+    """Give each training example its own order of the `fixed` offsets."""
+    max_passes: PositiveInt | None = None
+    """End a training example after this many passes. Evaluation has no such cap."""
+
+    @model_validator(mode="after")
+    def _seed_allows_a_pass(self) -> Self:
+        if not self.pad_value < self.move_threshold <= self.init_activation:
+            raise ValueError(
+                f"found move_threshold {self.move_threshold}; it must be above pad_value "
+                f"({self.pad_value}) and at most init_activation ({self.init_activation})"
+            )
+        return self
+
+
+class FfnAugment(Settings):
+    permute: Axes | None = None
+    """Axes to swap at random, such as `[y, x]`. Default: all of equal size and voxel size."""
+    reflect: Axes = (0, 1, 2)
+    """Axes to mirror at random."""
+
+
+def default_fov(voxel_size: VoxelSize | None) -> Vec3:
+    if voxel_size is None:
+        return 33, 33, 33
+    thickness = [size / min(voxel_size) for size in voxel_size]
+    return vec3(33 if ratio < 1.5 else 17 if ratio < 8 else 9 for ratio in thickness)
+
+
+class FfnRun(RunSettings):
+    task: Literal["ffn"] = "ffn"
+    """What the run learns."""
+    model: AnyNetwork = StandardNetwork()
+    loss: LossSettings = LossSettings()
+    sampling: FfnSampling = FfnSampling()
+    augment: FfnAugment = FfnAugment()
+
+    def with_fov(self, fov: Vec3) -> Self:
+        """Fill in the sizes that the config leaves to be derived."""
+        deltas = self.model.deltas or vec3(size // 4 for size in fov)
+        model = self.model.model_copy(update={"fov": fov, "deltas": deltas})
+        return self.model_copy(update={"model": model})
+
+    @property
+    def geometry(self) -> FfnGeometry:
+        fov, deltas = self.model.fov, self.model.deltas
+        assert fov and deltas, "with_fov() comes first"
+        spare_moves = int(self.sampling.policy == "max_pred_moves")
+        return FfnGeometry(fov, fov, fov, deltas, self.sampling.fov_moves, spare_moves)

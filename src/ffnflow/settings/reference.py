@@ -1,0 +1,71 @@
+"""Writes the config's JSON schema and reference page from the settings classes."""
+
+import json
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from ffnflow import layout
+from ffnflow.settings.base import Settings
+from ffnflow.settings.config import Config
+
+_INTRODUCTION = """\
+# Config reference
+
+<!-- Generated from src/ffnflow/settings by `make reference`. -->
+
+Sizes and positions are z,y,x, and one number stands for all three. Relative paths start at the
+working directory. [The config's README](../config/README.md) has examples.
+"""
+
+
+def _sections_in(annotation: Any) -> Iterator[type[Settings]]:
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _sections_in(argument)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return [f"`{choice}`" for choice in typing.get_args(annotation)]
+    return [choice for argument in typing.get_args(annotation) for choice in _choices(argument)]
+
+
+def _section(settings: type[Settings], path: str, seen: set[type]) -> Iterator[str]:
+    yield f"\n## {f'`{path}`' if path else 'Top level'}\n"
+    if "network" in settings.model_fields:
+        yield f"{settings.__doc__}\n"
+    yield "| Key | Default | Meaning |\n|---|---|---|"
+    for key, field in settings.model_fields.items():
+        if field.description:
+            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+            choices = _choices(field.annotation)
+            unnamed = len(choices) > 1 and not all(c in field.description for c in choices)
+            meaning = (
+                " ".join(field.description.split()) + unnamed * f" One of {', '.join(choices)}."
+            )
+            yield f"| `{key}` | {default} | {meaning} |"
+    for key, field in settings.model_fields.items():
+        suffix = {"volumes": "[]", "runs": ".<run>", "exclusion_spheres": ".<volume>[]"}.get(
+            key, ""
+        )
+        for section in _sections_in(field.annotation):
+            if section not in seen:
+                seen.add(section)
+                yield from _section(section, f"{path}.{key}{suffix}".lstrip("."), seen)
+
+
+def generated_files() -> dict[str, str]:
+    schema = Config.model_json_schema()
+    rows = schema["properties"]["volumes"]
+    schema["properties"]["volumes"] = {"anyOf": [rows, {"type": "string"}]}
+    return {
+        "workflow/schemas/config.schema.json": json.dumps(schema, indent=1) + "\n",
+        "docs/config.md": _INTRODUCTION + "\n".join(_section(Config, "", set())) + "\n",
+    }
+
+
+if __name__ == "__main__":
+    for name, text in generated_files().items():
+        layout.shipped(name).write_text(text, encoding="utf-8")

@@ -1,0 +1,111 @@
+"""The settings of a run that every task shares."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ffnflow.settings.base import Settings
+from ffnflow.settings.stages import CoordinateRules
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adam", "sgd", "momentum", "adagrad", "rmsprop"] = "adam"
+    """The update rule."""
+    learning_rate: PositiveFloat = 1e-3
+    """The rate that `schedule` starts from."""
+    momentum: Decay = 0.9
+    """For `momentum` and `rmsprop`."""
+    rmsprop_decay: Decay = 0.9
+    """For `rmsprop`."""
+    beta1: Decay = 0.9
+    """For `adam`."""
+    beta2: Decay = 0.999
+    """For `adam`."""
+    epsilon: PositiveFloat = 1e-8
+    """For `adam` and `rmsprop`."""
+    clip_value: NonNegativeFloat = 0
+    """Clamp each element of the averaged gradient to ± this. 0 is off."""
+    clip_norm: NonNegativeFloat = 0
+    """Then shrink each variable's gradient to at most this L2 norm. 0 is off."""
+    clip_global_norm: NonNegativeFloat = 1
+    """Then shrink all gradients together to at most this L2 norm. 0 is off."""
+    average_decay: Decay = 0
+    """Keep a moving average of the weights, such as 0.999, and evaluate that. 0 is off."""
+
+
+class ScheduleSettings(Settings):
+    scaling: Literal["none", "linear", "sqrt", "linear_batch", "sqrt_batch"] = "none"
+    """Multiply the rate by 1, N, √N, N·B or √(N·B), for N workers with a batch of B."""
+    warmup: Literal["from_zero", "from_base", "hold"] | None = None
+    """Ramp up from 0 or from the unscaled rate, or hold that and jump. Default: `from_base` if
+    the rate is scaled, else `from_zero`."""
+    warmup_steps: NonNegativeInt | None = None
+    """Default: 3% of the `steps` of the run's first start."""
+    decay: Literal["cosine", "exponential", "staircase", "none"] = "cosine"
+    """`cosine` falls to a hundredth at `decay_steps`. The next two multiply by `decay_factor`
+    every `decay_steps`, smoothly or at once."""
+    decay_steps: PositiveInt | None = None
+    """Default: the `steps` of the run's first start."""
+    decay_factor: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """For `exponential` and `staircase`."""
+
+
+class BackendSettings(Settings):
+    name: Literal["auto", "single", "horovod", "mpi"] = "auto"
+    """How gradients are averaged. `auto` is `single` for one worker, else `horovod` if it is
+    installed, else `mpi`."""
+    intra_threads: NonNegativeInt = 0
+    """Threads inside one operation. 0: each worker's share of the job's cores."""
+    inter_threads: NonNegativeInt = 0
+    """Operations run at once. 0: one on a CPU, and TensorFlow's choice with a GPU."""
+
+
+class RecordSettings(Settings):
+    """What training writes, and how often. A change reruns nothing. An interval of 0 is off."""
+
+    curve_steps: NonNegativeInt = 100
+    """Steps between rows of `curve.csv`."""
+    progress_seconds: NonNegativeFloat = 20
+    """Time between progress lines in the log."""
+    summary_seconds: NonNegativeFloat = 120
+    """Time between TensorBoard summaries."""
+    summary_steps: NonNegativeInt = 0
+    """Steps between TensorBoard summaries."""
+    checkpoint_seconds: NonNegativeFloat = 300
+    """Time between checkpoints. The last step is always saved."""
+    checkpoint_steps: NonNegativeInt = 0
+    """Steps between checkpoints."""
+    keep_recent: Annotated[int, Field(ge=1)] | None = 5
+    """How many of the newest checkpoints to keep. `null` keeps all."""
+    keep_every_hours: NonNegativeFloat = 1
+    """Also keep for good one checkpoint for each span of this much training."""
+
+
+class RunSettings(Settings):
+    steps: PositiveInt = 10_000
+    """Optimiser updates in all, whatever the number of workers. Raising it continues the run."""
+    batch_size: PositiveInt = 4
+    """Examples for each worker."""
+    workers: PositiveInt = 1
+    """Training processes: one for each GPU, or CPU workers."""
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    backend: BackendSettings = BackendSettings()
+    records: RecordSettings = RecordSettings()
+    coordinates: CoordinateRules | None = None
+    """Keys of the top-level `coordinates` to override for this run."""
+
+    @model_validator(mode="after")
+    def _backend_fits_workers(self) -> Self:
+        if self.backend.name == "single" and self.workers > 1:
+            raise ValueError(f"backend.name `single` cannot run {self.workers} workers; use `auto`")
+        return self

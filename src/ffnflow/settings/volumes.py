@@ -1,0 +1,70 @@
+"""A row of `volumes`."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+
+from ffnflow.geometry import Box, Vec3, vec3
+from ffnflow.settings.base import Ids, Name, Nanometres, Point, Settings
+
+Role = Literal["train", "validation", "test", "predict"]
+
+
+def _check_box(text: Any) -> str:
+    box = re.sub(r"\s", "", str(text))
+    if not re.fullmatch(r"\d*:\d*,\d*:\d*,\d*:\d*", box):
+        raise ValueError(f'found {text!r}; write "z0:z1,y0:y1,x0:x1", such as "0:160,:,:"')
+    return box
+
+
+class VolumeSource(Settings):
+    """Which voxels make up a volume."""
+
+    name: Name
+    """Names the volume in coordinates, results and the report."""
+    image: Annotated[str, Field(min_length=1)]
+    """`path:dataset` in HDF5 or Zarr, or the path alone if it holds one array."""
+    labels: str | None = None
+    """Integer object ids, written like `image`. 0 is no object."""
+    box: Annotated[str, BeforeValidator(_check_box)] = ":,:,:"
+    """The part to use, as `"z0:z1,y0:y1,x0:x1"` in the image's voxels. A bound may be empty."""
+    offset: Point | None = None
+    """Where the labels start, in the image's voxels. Default: from the `offset` attributes (nm)."""
+    voxel_size: Nanometres | None = None
+    """In nm. Default: the image's `resolution` or `voxel_size` attribute."""
+    ignore_ids: Ids = ()
+    """Labels whose voxels get no centres, no loss and no score."""
+    exclude: str | None = None
+    """A volume whose non-zero voxels are treated like `ignore_ids`. It may be coarser."""
+    mean: float | None = None
+    """The network sees (image − mean) / stddev. Default: measured."""
+    stddev: PositiveFloat | None = None
+    """Default: measured."""
+
+    def box_in(self, shape: Vec3) -> Box:
+        bounds = [axis.split(":") for axis in self.box.split(",")]
+        return Box(
+            vec3(int(start or 0) for start, _ in bounds),
+            vec3(int(stop or size) for (_, stop), size in zip(bounds, shape, strict=True)),
+        )
+
+    @property
+    def references(self) -> dict[str, str]:
+        """The arrays that this volume reads, by key."""
+        given = {"image": self.image, "labels": self.labels, "exclude": self.exclude}
+        return {key: reference for key, reference in given.items() if reference}
+
+
+class VolumeRow(VolumeSource):
+    role: Role
+    """`validation` chooses the checkpoint; `test` is scored once; `predict` has no truth."""
+
+    @model_validator(mode="after")
+    def _needs_labels(self) -> Self:
+        if not self.labels and self.role != "predict":
+            raise ValueError(f'a {self.role} volume needs labels, such as "truth.h5:labels"')
+        return self
+
+    def source(self, *without: str) -> VolumeSource:
+        return VolumeSource(**self.changed(exclude={"role", *without}))
