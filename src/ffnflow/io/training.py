@@ -1,0 +1,30 @@
+"""`training.json`: what a finished training tells the stages after it."""
+
+from pathlib import Path
+
+from ffnflow.geometry import VoxelSize
+from ffnflow.io.documents import read_json, write_json
+from ffnflow.io.models import Normalisation
+from ffnflow.settings.base import Settings
+from ffnflow.settings.ffn import FfnRun
+
+
+class Training(Settings):
+    run: FfnRun
+    folder: Path  # of the checkpoints
+    steps: int  # done
+    seconds: float
+    fovs: int
+    parameters: int
+    backend: str
+    device: str
+    labelled_voxels: int
+    voxel_size: VoxelSize | None
+    normalisation: Normalisation
+
+    def write(self, path: Path) -> None:
+        write_json(path, "training", self.model_dump(mode="json"))
+
+    @staticmethod
+    def read(path: Path) -> "Training":
+        return Training(**read_json(path, "training"))

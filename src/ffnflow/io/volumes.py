@@ -1,0 +1,170 @@
+"""`open_volume`: the one way to read voxels, lazily and by box."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ffnflow.errors import UserError, suggest
+from ffnflow.geometry import Box, Vec3, VoxelSize, vec3
+
+DEFAULT_CACHE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Volume:
+    reference: str
+    shape: Vec3
+    dtype: np.dtype
+    attributes: Mapping[str, Any]
+    _read: Callable[[tuple[slice, ...]], np.ndarray]
+
+    @property
+    def box(self) -> Box:
+        return Box.of_shape(self.shape)
+
+    @property
+    def voxel_size(self) -> VoxelSize | None:
+        size = self._triple("resolution") or self._triple("voxel_size")
+        if size and min(size) <= 0:
+            raise UserError(f"{self.reference} states the voxel size {size}; it must be positive.")
+        return size
+
+    @property
+    def offset_nm(self) -> VoxelSize | None:
+        return self._triple("offset")
+
+    def bounding_boxes(self) -> list[Box]:
+        """The labelled regions that the original tools note in attributes, or else everything."""
+        stated_xyz = [
+            row
+            for key, rows in self.attributes.items()
+            if key.startswith("bounding_boxes")
+            for row in np.reshape(rows, (-1, 2, 3))
+        ]
+        boxes = [Box.of_shape(size[::-1]).shift(vec3(start[::-1])) for start, size in stated_xyz]
+        return boxes or [self.box]
+
+    def read(self, box: Box) -> np.ndarray:
+        assert self.box.covers(box), f"{box} is outside {self.reference}"
+        try:
+            return self._read(box.slices).astype(self.dtype, copy=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
+
+    def _triple(self, key: str) -> VoxelSize | None:
+        if key not in self.attributes:
+            return None
+        try:
+            z, y, x = map(float, np.ravel(self.attributes[key]))
+        except (TypeError, ValueError):
+            raise UserError(
+                f"{self.reference} has the attribute {key} = {self.attributes[key]!r}; "
+                "it should be three numbers, z,y,x in nm."
+            ) from None
+        return z, y, x
+
+
+def split_reference(reference: str) -> tuple[Path, str | None]:
+    """Split `path:dataset`. Either part may hold colons, so the longest existing path wins."""
+    text = os.path.expanduser(reference)
+    cuts = [len(text), *(i for i in reversed(range(len(text))) if text[i] == ":")]
+    fallback = cuts[1] if len(cuts) > 1 else len(text)
+    cut = next((i for i in cuts if os.path.exists(text[:i])), fallback)
+    return Path(text[:cut]), text[cut + 1 :].strip("/") or None
+
+
+def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volume:
+    """Read the header of an HDF5 or Zarr array. Up to `cache_bytes` of chunks stay in memory."""
+    path, dataset = split_reference(reference)
+    if not path.exists():
+        raise UserError(f"{path} does not exist (looked for {path.absolute()}).")
+    opener = _open_zarr if path.is_dir() else _open_hdf5
+    shape, dtype, attributes, read = opener(path, dataset, cache_bytes)
+    if len(shape) != 3 or 0 in shape:
+        raise UserError(f"{reference} has the shape {shape}; a volume has three axes, z,y,x.")
+    if dtype.kind not in "biuf":
+        raise UserError(f"{reference} holds {dtype}; a volume holds integers or floats.")
+    return Volume(reference, vec3(shape), dtype.newbyteorder("="), attributes, read)
+
+
+_Opened = tuple[
+    tuple[int, ...], np.dtype, Mapping[str, Any], Callable[[tuple[slice, ...]], np.ndarray]
+]
+
+
+def _choose(path: Path, dataset: str | None, names: list[str]) -> str:
+    """Called when the reference does not name one of the file's arrays."""
+    if dataset is not None:
+        raise UserError(f"{path} has no dataset {dataset!r}. {suggest(dataset, names)}")
+    if not names:
+        raise UserError(f"{path} holds no HDF5 dataset or Zarr array.")
+    if len(names) > 1:
+        raise UserError(
+            f"{path} holds several datasets ({', '.join(names)}). Name one, as in {path}:{names[0]}"
+        )
+    return names[0]
+
+
+def _open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> _Opened:
+    try:
+        file = h5py.File(path, "r", rdcc_nbytes=cache_bytes, rdcc_nslots=10007, rdcc_w0=0)
+    except OSError as error:
+        raise UserError(
+            f"{path} is neither a readable HDF5 file nor a Zarr folder: {error}"
+        ) from None
+    if dataset is None or not isinstance(file.get(dataset), h5py.Dataset):
+        names: list[str] = []
+        file.visit(names.append)
+        dataset = _choose(path, dataset, [n for n in names if isinstance(file[n], h5py.Dataset)])
+    array = file[dataset]
+    shared = {key: file.attrs[key] for key in ("resolution", "voxel_size") if key in file.attrs}
+    return array.shape or (), array.dtype, shared | dict(array.attrs), array.__getitem__
+
+
+def _zarr_header(folder: Path) -> tuple[str, dict[str, Any]] | None:
+    """TensorStore's driver and the attributes, if the folder is an array."""
+    if (folder / ".zarray").exists():
+        attributes = folder / ".zattrs"
+        return "zarr", json.loads(attributes.read_bytes()) if attributes.exists() else {}
+    if (folder / "zarr.json").exists():
+        header = json.loads((folder / "zarr.json").read_bytes())
+        if header.get("node_type") == "array":
+            return "zarr3", header.get("attributes", {})
+    return None
+
+
+def _zarr_arrays(folder: Path) -> list[Path]:
+    if _zarr_header(folder):
+        return [folder]
+    if not any((folder / name).exists() for name in (".zgroup", "zarr.json")):
+        return []
+    return [array for child in sorted(folder.iterdir()) for array in _zarr_arrays(child)]
+
+
+def _open_zarr(path: Path, dataset: str | None, cache_bytes: int) -> _Opened:
+    import tensorstore
+
+    try:
+        folder = path / (dataset or "")
+        if not _zarr_header(folder):
+            names = [str(array.relative_to(path)) for array in _zarr_arrays(path)]
+            folder = path / _choose(path, dataset, names)
+        header = _zarr_header(folder)
+        assert header
+        driver, attributes = header
+        spec = {
+            "driver": driver,
+            "kvstore": {"driver": "file", "path": f"{folder.resolve()}/"},
+            "context": {"cache_pool": {"total_bytes_limit": cache_bytes}},
+            "recheck_cached_data": "open",
+        }
+        array = tensorstore.open(spec, read=True).result()
+    except ValueError as error:
+        raise UserError(f"Cannot open {path} as Zarr: {str(error).split(' [')[0]}") from None
+    return array.shape, array.dtype.numpy_dtype, attributes, lambda at: array[at].read().result()
