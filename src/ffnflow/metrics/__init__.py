@@ -1,0 +1,1 @@
+"""Scores, computed from counts that can be summed over examples and ranks."""
