@@ -1,0 +1,157 @@
+"""Moving canvases: each slot of the batch grows one object until its FOV has nowhere to go."""
+
+import functools
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ffnflow.augment.orientation import Orientation, axis_orders
+from ffnflow.geometry import Box, Vec3, VoxelSize, add, half, vec3
+from ffnflow.io.documents import Arrays
+from ffnflow.metrics.counts import Counts
+from ffnflow.metrics.patches import count_patch, logit, soft_target
+from ffnflow.sampling.moves import FaceWalk, GridWalk, Walk, grid_offsets
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.tasks.ffn.pictures import centre_slices
+from ffnflow.training.examples import Examples, Prefetcher, Slots
+from ffnflow.training.task import Finished
+
+_KEPT_IN_TRAINING = 16
+
+
+class Batch(NamedTuple):
+    """float32 (n, z, y, x, channels)."""
+
+    image: np.ndarray
+    canvas: np.ndarray
+    target: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass
+class _Example:
+    """All arrays cover the whole patch."""
+
+    index: int
+    image: np.ndarray
+    inside: np.ndarray  # the true object
+    known: np.ndarray
+    canvas: np.ndarray  # logits
+    walk: Walk
+
+    def window(self, size: Vec3, offset: Vec3 = (0, 0, 0)) -> tuple[slice, ...]:
+        return Box.around(add(half(vec3(self.canvas.shape)), offset), size).slices
+
+
+class CanvasStream:
+    def __init__(self, run: FfnRun, examples: Examples, slots: Slots, training: bool) -> None:
+        self._run, self._examples, self._slots, self._training = run, examples, slots, training
+        self._geometry = run.geometry
+        self._max_passes = (training and run.sampling.max_passes) or math.inf
+        walk = GridWalk if run.sampling.policy == "fixed" else FaceWalk
+        self._walk = functools.partial(
+            walk, run.geometry, float(logit(run.sampling.move_threshold))
+        )
+        end = math.inf if training else len(examples.records)
+        self._prefetcher = Prefetcher(self._load, slots.total, end)
+        self.finished: deque[Finished] = deque(maxlen=_KEPT_IN_TRAINING if training else None)
+
+    @functools.cached_property
+    def _active(self) -> list[_Example]:
+        """Loaded on first use, because `restore` may come first."""
+        return list(filter(None, map(self._prefetcher.take, self._slots.mine)))
+
+    def next(self) -> Batch | None:
+        if not self._active:
+            return None
+        crops, geometry = [], self._geometry
+        for example in self._active:
+            offset = example.walk.offset
+            output = (*example.window(geometry.output_fov, offset), None)
+            image = example.image[example.window(geometry.fov, offset)]
+            canvas = example.canvas[*example.window(geometry.canvas_fov, offset), None]
+            crops.append((image, canvas, example.inside[output], example.known[output]))
+        image, canvas, inside, known = map(np.stack, zip(*crops, strict=True))
+        weights = known * np.where(inside, np.float32(self._run.loss.object_weight), np.float32(1))
+        return Batch(image, canvas, soft_target(inside), weights)
+
+    def feed(self, outputs: np.ndarray | None) -> Counts:
+        if outputs is None:
+            return Counts()
+        counts, following = Counts(fovs=len(outputs)), []
+        for example, output in zip(self._active, outputs, strict=True):
+            walk = example.walk
+            example.canvas[example.window(self._geometry.output_fov, walk.offset)] = output[..., 0]
+            if walk.advance(example.canvas) and len(walk.visited) < self._max_passes:
+                following.append(example)
+                continue
+            self.finished.append(self._score(example))
+            counts += self.finished[-1].counts
+            if successor := self._prefetcher.take(example.index + self._slots.total):
+                following.append(successor)
+        self._active = following
+        return counts
+
+    def state(self) -> list[Arrays]:
+        return [
+            {
+                "index": np.array(example.index),
+                "canvas": example.canvas.copy(),
+                "waiting": np.array(example.walk.waiting, np.int32).reshape(-1, 3),
+                "visited": np.array(example.walk.visited, np.int32).reshape(-1, 3),
+            }
+            for example in self._active
+        ]
+
+    def restore(self, state: list[Arrays]) -> None:
+        self._active = []
+        for slot in state:
+            example = self._prefetcher.take(int(slot["index"]))
+            assert example
+            example.canvas = slot["canvas"].copy()
+            example.walk = self._walk(map(vec3, slot["waiting"]), map(vec3, slot["visited"]))
+            self._active.append(example)
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+    def _load(self, index: int) -> _Example:
+        sampling, geometry = self._run.sampling, self._geometry
+        volume, center = self._examples.locate(index)
+        rng = self._examples.rng(index)
+        orient = self._orientation(rng, volume.voxel_size) if self._training else Orientation()
+        box, middle = Box.around(center, geometry.patch), half(geometry.patch)
+        labels = volume.labels(box)
+        arrays = (
+            volume.channels(box),
+            (labels == labels[middle]) & (labels[middle] != 0),
+            volume.known(box, labels),
+        )
+        image, inside, known = (np.ascontiguousarray(orient(array)) for array in arrays)
+        canvas = np.full(geometry.patch, logit(sampling.pad_value))
+        canvas[middle] = logit(sampling.init_activation)
+        offsets: list[Vec3] = [(0, 0, 0)]
+        if sampling.policy == "fixed":
+            shuffled = self._training and sampling.shuffle_moves
+            offsets = grid_offsets(geometry, rng if shuffled else None)
+        return _Example(index, image, inside, known, canvas, self._walk(offsets))
+
+    def _orientation(self, rng: np.random.Generator, voxel_size: VoxelSize | None) -> Orientation:
+        augment = self._run.augment
+        axes = range(3) if augment.permute is None else augment.permute
+        orders = axis_orders(axes, self._geometry.axis_kinds(voxel_size))
+        return Orientation.draw(rng, orders, augment.reflect)
+
+    def _score(self, example: _Example) -> Finished:
+        scored = example.window(self._geometry.scored_patch)
+        canvas, inside, known = (
+            example.canvas[scored],
+            example.inside[scored],
+            example.known[scored],
+        )
+        counts = count_patch(canvas, inside, known) + {"fov_passes": len(example.walk.visited)}
+        pictures = centre_slices(example.image[scored][..., 0], inside, known, canvas)
+        return Finished(example.index, counts, pictures)

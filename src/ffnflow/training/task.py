@@ -1,0 +1,87 @@
+"""What the loop needs from a task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ffnflow.io.documents import Arrays
+from ffnflow.metrics.counts import Counts
+from ffnflow.settings.training import OptimizerSettings
+from ffnflow.training.examples import Examples, Slots
+
+MAIN_PART = "network"  # the part that is evaluated and saved as the model
+
+
+@dataclass(frozen=True)
+class Part:
+    """A network with an optimiser of its own."""
+
+    network: keras.Model
+    optimizer: OptimizerSettings
+
+    def gradient(self, tape: tf.GradientTape, loss: tf.Tensor) -> tf.Tensor:
+        """All gradients as one vector, which ranks exchange in one message."""
+        variables = [variable.value for variable in self.network.trainable_variables]
+        gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
+        vector = tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], 0)
+        # NaN survives averaging, so every rank learns that one rank's loss was not finite.
+        return tf.where(tf.math.is_finite(loss), vector, np.nan)
+
+
+@dataclass(frozen=True)
+class Update:
+    part: str
+    gradient: tf.Tensor
+    counts: Counts  # `loss_sum` and the number of `losses`, to be summed over steps and ranks
+    outputs: np.ndarray | None  # to feed back to the stream
+
+
+@dataclass(frozen=True)
+class Finished:
+    """An example that a stream is done with."""
+
+    index: int
+    counts: Counts
+    pictures: Arrays  # for each plane, uint8 (3, height, width): image, truth, prediction
+
+
+class Stream(Protocol):
+    @property
+    def finished(self) -> Sequence[Finished]:
+        """The latest examples in training, and all of them in evaluation."""
+
+    def next(self) -> Any | None:
+        """The next batch, or None once a stream that ends has ended."""
+
+    def feed(self, outputs: np.ndarray | None) -> Counts:
+        """Take the outputs for the last batch, and count the examples that they complete."""
+
+    def state(self) -> list[Arrays]:
+        """What each slot has consumed, never what was prefetched."""
+
+    def restore(self, state: list[Arrays]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Task(Protocol):
+    headline: tuple[str, ...]  # the scores worth a place in the progress line
+
+    @property
+    def parts(self) -> Mapping[str, Part]: ...
+
+    def stream(self, examples: Examples, slots: Slots, training: bool) -> Stream:
+        """Endless and augmented for training. Otherwise each example comes once, as it is."""
+
+    def gradients(self, batch: Any, step: int) -> Update: ...
+
+    def forward(self, batch: Any) -> np.ndarray: ...
+
+    def scores(self, counts: Counts) -> dict[str, float]: ...
+
+    def merit(self, scores: Mapping[str, float]) -> tuple[float, ...]:
+        """Orders checkpoints and examples. Higher is better."""
