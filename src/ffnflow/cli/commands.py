@@ -1,0 +1,127 @@
+"""What each command does."""
+
+import argparse
+import importlib
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from ffnflow import layout
+from ffnflow.comm import Comm
+from ffnflow.errors import UserError, suggest
+from ffnflow.planning.launch import mpiexec
+from ffnflow.planning.plan import Plan
+from ffnflow.settings.config import Config, parse_config, read_yaml
+from ffnflow.stages import checkpoint_folders
+from ffnflow.stages.runner import Machine, import_tensorflow, run_job, share_of_cores, was_given_gpu
+
+log = logging.getLogger(__name__)
+
+
+class Stage(NamedTuple):
+    summary: str
+    rules: tuple[str, ...]  # the small rules that it relies on, then its own
+
+
+_BEFORE_A_NETWORK = ("measure_volume", "choose_held_out")
+STAGES = {
+    "partitions": Stage("Class the voxels of each volume.", ("make_example", "compute_partitions")),
+    "coordinates": Stage("Draw training centres, alone or under mpiexec.", ("build_coordinates",)),
+    "train": Stage("Train a run, with one MPI rank a worker.", (*_BEFORE_A_NETWORK, "train_model")),
+    "evaluate": Stage(
+        "Choose, save and score a run's model.", (*_BEFORE_A_NETWORK, "evaluate_model")
+    ),
+    "report": Stage("Write the report, summary.json and the tables.", ("write_report",)),
+}
+COMPAT_TOOLS = ("compute_partitions", "build_coordinates")
+_CHOOSES_CORES = ("-c", "-j", "-e", "--cores", "--jobs", "--executor", "--profile")
+_RULES_OF_A_RUN = ("choose_held_out", "train_model", "evaluate_model")
+
+
+def _load(path: Path | None) -> Config:
+    path = path or layout.shipped("config/config.yaml")
+    return parse_config(read_yaml(path), str(path))
+
+
+def _check_run(name: str, config: Config) -> str:
+    if name not in config.runs:
+        raise UserError(f"The config has no run {name!r}. {suggest(name, config.runs)}")
+    return name
+
+
+def run_workflow(arguments: Sequence[str], restart: Sequence[str]) -> NoReturn:
+    options = list(arguments)
+    path = None
+    if options and (options[0].endswith((".yaml", ".yml", ".json")) or _is_config(options[0])):
+        path = Path(options.pop(0))
+    if path or restart:
+        data = read_yaml(path or layout.shipped("config/config.yaml"))
+        if "volumes" not in data:  # the Snakefile would take it for changes to the example
+            parse_config(data, str(path))
+    if restart:
+        if {"-n", "--dry-run", "--dryrun"} & set(options):
+            raise UserError("--restart moves checkpoints, so it cannot be part of a dry run.")
+        config = Plan(_load(path)).config
+        for run in [_check_run(name, config) for name in restart]:
+            checkpoint_folders.restart(run)
+        options += ["--forcerun", *(str(layout.RunFiles(run).training) for run in restart)]
+    if not any(option.startswith(_CHOOSES_CORES) for option in options):
+        options += [] if "SNAKEMAKE_PROFILE" in os.environ else ["--cores", "all"]
+    # The workflow has a lock of its own that cannot go stale, so a killed run simply carries on.
+    snakefile = ["--nolock", "--rerun-incomplete", "--snakefile", str(layout.shipped("Snakefile"))]
+    configfile = ["--configfile", str(path)] if path else []
+    os.execv(sys.executable, [sys.executable, "-m", "snakemake", *configfile, *snakefile, *options])
+
+
+def _is_config(argument: str) -> bool:
+    """As opposed to a target: a rule's name, or a file under results/."""
+    return Path(argument).is_file() and not Path(argument).is_relative_to(layout.RESULTS)
+
+
+def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm: Comm) -> None:
+    config = _load(path)
+    plan = Plan(config)
+    for warning in plan.warnings:
+        log.warning(f"Warning: {warning}")
+    if name in ("train", "evaluate"):
+        if run is None and len(config.runs) > 1:
+            raise UserError(f"Choose a run with --run: {', '.join(config.runs)}.")
+        run = _check_run(run or next(iter(config.runs)), config)
+    if name == "train" and (ranks := plan.job("train_model", str(run)).ranks) != comm.size:
+        raise UserError(
+            f"Run {run!r} needs {ranks} MPI ranks, and has {comm.size}. Start it with: "
+            + shlex.join([*mpiexec(ranks), *sys.argv])
+        )
+    if restart:
+        comm.ask_chief(checkpoint_folders.restart, run)
+    machine = Machine(comm, share_of_cores(comm), was_given_gpu() and not config.allow_cpu)
+    for rule in STAGES[name].rules:
+        for label in [str(run)] if rule in _RULES_OF_A_RUN else plan.labels(rule):
+            planned = plan.job(rule, label)
+            if missing := [file for file in planned.inputs if not file.exists()]:
+                raise UserError(
+                    f"{missing[0]} does not exist yet. The stages run in this order: "
+                    f"{', '.join(STAGES)}."
+                )
+            run_job(planned.job, machine)
+
+
+def import_checkpoint(arguments: argparse.Namespace) -> None:
+    import_tensorflow()
+    from ffnflow.compat.checkpoint import import_checkpoint
+
+    import_checkpoint(
+        arguments.prefix,
+        arguments.model,
+        {key: getattr(arguments, key) for key in ("fov", "deltas", "mean", "stddev", "voxel_size")},
+    )
+
+
+def run_compat(tool: str, flags: Sequence[str], comm: Comm) -> None:
+    importlib.import_module(f"ffnflow.compat.{tool}").main(
+        flags, Machine(comm, share_of_cores(comm))
+    )

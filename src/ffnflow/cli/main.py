@@ -1,0 +1,84 @@
+"""Parses the command line. Each command imports what it needs only when it runs."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import ffnflow
+from ffnflow.cli import commands
+from ffnflow.stages.runner import guarded
+
+_CONFIG_HELP = "a YAML config (default: the embedded example)"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "ffnflow", description="Train and evaluate flood-filling networks.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"ffnflow {ffnflow.__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, **options: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            **options,  # type: ignore[arg-type]
+        )
+
+    run = command(
+        "run",
+        "Run the workflow. Other options and targets go to Snakemake.",
+        usage="ffnflow run [CONFIG] [--restart RUN] [Snakemake's options and targets]",
+        epilog=f"CONFIG comes first, and is {_CONFIG_HELP}.",
+    )
+    run.add_argument(
+        "--restart",
+        action="append",
+        default=[],
+        metavar="RUN",
+        help="set this run's checkpoints aside, and train it from the start",
+    )
+
+    for name, stage in commands.STAGES.items():
+        by_hand = command(name, stage.summary)
+        by_hand.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help=_CONFIG_HELP)
+        by_hand.set_defaults(run=None, restart=False)
+        if name in ("train", "evaluate"):
+            by_hand.add_argument("--run", help="needed if the config has several")
+        if name == "train":
+            by_hand.add_argument(
+                "--restart", action="store_true", help="set the checkpoints aside, and start anew"
+            )
+
+    importer = command("import-checkpoint", "Turn a TF1 FFN checkpoint into a saved model.")
+    importer.add_argument("prefix", metavar="PREFIX", help="such as model.ckpt-27465036")
+    importer.add_argument("model", metavar="MODEL", type=Path, help="the folder to write")
+    for flag in ("--fov", "--deltas"):
+        importer.add_argument(flag, required=True, metavar="Z,Y,X")
+    importer.add_argument("--mean", required=True, help="of the image, as in its training")
+    importer.add_argument("--stddev", required=True)
+    importer.add_argument("--voxel-size", metavar="Z,Y,X", help="of its training volume, in nm")
+
+    compat = command("compat", "Run a stage with the flags of the original tools.")
+    compat.add_argument("tool", choices=commands.COMPAT_TOOLS)
+    compat.add_argument("flags", nargs=argparse.REMAINDER, help="`--help` lists them")
+    return parser
+
+
+def main() -> None:
+    parser = _parser()
+    arguments, others = parser.parse_known_args()
+    if others and arguments.command != "run":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    with guarded() as comm:
+        match arguments.command:
+            case "run":
+                sys.exit(commands.run_workflow(others, arguments.restart))
+            case "import-checkpoint":
+                commands.import_checkpoint(arguments)
+            case "compat":
+                commands.run_compat(arguments.tool, arguments.flags, comm)
+            case stage:
+                commands.run_stage(stage, arguments.config, arguments.run, arguments.restart, comm)

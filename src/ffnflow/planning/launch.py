@@ -1,0 +1,41 @@
+"""The shell line that starts a job."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ffnflow import layout
+from ffnflow.planning.plan import PlannedJob
+
+# Ranks on one machine need no network, and MPICH would otherwise use every interface.
+_LOOPBACK = ["HYDRA_IFACE=lo", "FI_TCP_IFACE=lo", "UCX_NET_DEVICES=lo"]
+
+
+def mpiexec(ranks: int) -> list[str]:
+    """The mpich wheel's own launcher. One on PATH may belong to another MPI."""
+    beside_python = Path(sys.executable).with_name("mpiexec")
+    return [str(beside_python) if beside_python.exists() else "mpiexec", "-n", str(ranks)]
+
+
+def script_call(planned: PlannedJob, threads: int, needs_gpu: bool = False) -> list[str]:
+    """What follows the interpreter's name."""
+    script = layout.shipped(f"workflow/scripts/{planned.job.rule}.py")
+    granted = [f"--ranks={planned.ranks}", f"--threads={threads}", *["--needs-gpu"] * needs_gpu]
+    return [str(script), *granted, planned.job.argument()]
+
+
+class OneMachine:
+    """Jobs that run where Snakemake does."""
+
+    login_rules: Sequence[str] = ()
+
+    def threads(self, planned: PlannedJob, cores: int) -> int:
+        """A network takes the whole machine, so that two of them never share a GPU."""
+        return cores if planned.job.uses_tensorflow else planned.ranks
+
+    def command(self, planned: PlannedJob, threads: int) -> str:
+        ranks = planned.ranks
+        launcher = [*_LOOPBACK, *mpiexec(ranks)] if ranks > 1 else []
+        script = script_call(planned, max(threads // ranks, 1))
+        return shlex.join([*launcher, sys.executable, *script])

@@ -1,0 +1,1 @@
+"""The HTML report, summary.json and the CSV tables."""

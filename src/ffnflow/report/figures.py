@@ -1,0 +1,66 @@
+"""The report's pictures, as data URIs, so that the page is one file."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from ffnflow.io.manifest import Manifest
+from ffnflow.report.results import RunResult
+
+
+def _uri(png: io.BytesIO) -> str:
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+def _render(figure: Figure) -> str:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.25)
+        axes.set_axisbelow(True)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=160)
+    return _uri(png)
+
+
+def panel(pixels: np.ndarray) -> str:
+    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+    return _uri(png)
+
+
+def learning_curves(runs: Sequence[RunResult]) -> str:
+    figure = Figure((10.5, 3.3), layout="constrained")
+    titles = {"patch_loss": "Patch loss", "f1": "F1 (p ≥ 0.9)", "f1_at_half": "F1 (p ≥ 0.5)"}
+    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        lines = [_draw_run(axes, run, key, f"C{i % 10}") for i, run in enumerate(runs)]
+        axes.set(title=title, xlabel="step", xlim=(0, None))
+        axes.set_ylim(0, None if key == "patch_loss" else 1)
+        axes.locator_params("x", nbins=5)
+    names = [run.name for run in runs]
+    figure.legend(lines, names, loc="outside upper center", ncols=6, frameon=False)
+    return _render(figure)
+
+
+def _draw_run(axes: Axes, run: RunResult, key: str, colour: str) -> object:
+    curve = run.curve[run.curve.patches > 0] if len(run.curve) else run.curve
+    [line] = axes.plot(
+        curve.step, curve.get(key, []), ".-", color=colour, linewidth=1, markersize=2
+    )
+    steps, scores = [row["step"] for row in run.sweep], [row["scores"][key] for row in run.sweep]
+    axes.plot(steps, scores, "o", color=colour, markerfacecolor="white", clip_on=False)
+    if key != "patch_loss" and run.sweep:
+        axes.axhline(run.sweep[0]["scores"]["baseline_f1"], color=colour, linestyle=":")
+    return line
+
+
+def class_balance(manifest: Manifest) -> str:
+    figure = Figure((10.5, 2.4), layout="constrained")
+    axes = figure.subplots()
+    axes.bar(list(manifest.available), list(manifest.available.values()), label="voxels available")
+    axes.axhline(manifest.per_class, color="C1", label="centres drawn")
+    axes.set(yscale="log", xlabel="class (thin processes → thick ones)")
+    figure.legend(loc="outside right upper", frameon=False)
+    return _render(figure)

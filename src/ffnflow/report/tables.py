@@ -1,0 +1,106 @@
+"""The result tables. Each is written as CSV, and most appear in the report."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from ffnflow import layout
+from ffnflow.io.outcomes import Outcome
+from ffnflow.report.results import RunResult
+
+
+def _figures(result: Mapping[str, Any]) -> dict[str, float]:
+    return {**result["scores"], **result["counts"]}
+
+
+def _table(rows: Iterable[Mapping[str, Any]], *first: str) -> pd.DataFrame:
+    """`first` are the headings that even an empty table has."""
+    return pd.DataFrame(rows := list(rows), columns=None if rows else list(first))
+
+
+def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
+    roles = [(run, role, result) for run in runs for role, result in run.roles.items()]
+    return {
+        "runs": _table(
+            {
+                "run": run.name,
+                "network": run.training.run.model.network,
+                "parameters": run.training.parameters,
+                "steps": run.training.steps,
+                "model_step": run.step,
+                "fovs": run.training.fovs,
+                "workers": run.training.run.workers,
+                "backend": run.training.backend,
+                "device": run.training.device,
+                "seconds": run.training.seconds,
+            }
+            for run in runs
+        ),
+        "scores": _table(
+            ({"run": run.name, "role": role, **_figures(result)} for run, role, result in roles),
+            "run",
+            "role",
+        ),
+        "volumes": _table(
+            (
+                {"run": run.name, "role": role, "volume": volume, **_figures(of_volume)}
+                for run, role, result in roles
+                for volume, of_volume in result["volumes"].items()
+            ),
+            "run",
+            "volume",
+        ),
+        "checkpoints": _table(
+            (
+                {"run": run.name, "step": row["step"], **_figures(row)}
+                for run in runs
+                for row in run.sweep
+            ),
+            "run",
+            "step",
+        ),
+        "patches": _table(
+            (
+                {"run": run.name, "role": role, "volume": patch["volume"]}
+                | dict(zip("zyx", patch["center"], strict=True))
+                | _figures(patch)
+                for run, role, result in roles
+                for patch in result["patches"]
+            ),
+            "run",
+            "volume",
+        ),
+        "curves": _table(
+            ({"run": run.name, **row} for run in runs for row in run.curve.to_dict("records")),  # type: ignore[dict-item]
+            "run",
+            "step",
+        ),
+        "classes": _table(
+            {"run": run.name, "class": int(c), "voxels": voxels, "records": run.manifest.per_class}
+            for run in runs
+            for c, voxels in run.manifest.available.items()
+        ),
+    }
+
+
+def stage_table(labels: Mapping[str, Sequence[str]], runs: Sequence[RunResult]) -> pd.DataFrame:
+    """Time and memory, as each job measured them over all its ranks."""
+    trained_for = {run.name: run.training.seconds for run in runs}
+    rows = []
+    for rule, label in [(name, label) for name in labels for label in labels[name]]:
+        outcome = Outcome.read(layout.outcome(rule, label))
+        if outcome and outcome.status == "done":
+            # A training may have taken many jobs, of which this record is the last.
+            in_all = trained_for[label] if rule == "train_model" else 0
+            rows.append(
+                {
+                    "rule": rule,
+                    "job": label,
+                    "ranks": outcome.ranks,
+                    "seconds": max(outcome.seconds, in_all),
+                    "cpu_seconds": outcome.cpu_seconds if outcome.seconds >= in_all else None,
+                    "peak_mb": outcome.peak_mb,
+                }
+            )
+    return _table(rows, "rule", "job")

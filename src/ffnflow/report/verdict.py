@@ -1,0 +1,60 @@
+"""A plain answer to "how good is this run?"."""
+
+from dataclasses import dataclass
+
+from ffnflow.report.results import RunResult
+
+_CLEAR_MARGIN = 0.1  # of F1 over the baseline
+_TREND_SHARE = 0.02  # a loss that changes by less is flat
+
+
+@dataclass(frozen=True)
+class Verdict:
+    grade: str  # good, weak, bad or unknown
+    headline: str
+    details: list[str]
+
+
+def judge(run: RunResult) -> Verdict:
+    role = next((role for role in ("validation", "test") if role in run.roles), None)
+    details = [_effort(run), *_trend(run)]
+    if role is None:
+        advice = "Add a volume with `role: validation` to learn how good the model is."
+        return Verdict("unknown", "Not scored", [advice, *details])
+    scores = run.scores(role)
+    f1, baseline = scores["f1"], scores["baseline_f1"]
+    figures = (
+        f"On {role}, F1 is {f1:.2f}. Calling every voxel the object would score {baseline:.2f}. "
+        f"Precision is {scores['precision']:.2f}, recall {scores['recall']:.2f}, and F1 at "
+        f"p ≥ 0.5 is {scores['f1_at_half']:.2f}."
+    )
+    if f1 >= baseline + _CLEAR_MARGIN:
+        return Verdict("good", "Clearly better than the trivial baseline", [figures, *details])
+    if f1 > baseline:
+        return Verdict("weak", "Barely better than the trivial baseline", [figures, *details])
+    advice = (
+        "It finds the objects, but is not yet sure of them. Train for more steps."
+        if scores["f1_at_half"] > baseline
+        else "Train for more steps. If the loss does not fall, check that the labels fit the image."
+    )
+    headline = "No better than the trivial baseline: undertrained"
+    return Verdict("bad", headline, [figures, advice, *details])
+
+
+def _effort(run: RunResult) -> str:
+    training = run.training
+    return (
+        f"It saw {training.fovs:,} fields of view in {training.steps:,} steps, for "
+        f"{training.labelled_voxels:,} labelled voxels. The model is that of step {run.step:,}."
+    )
+
+
+def _trend(run: RunResult) -> list[str]:
+    span = len(run.curve) // 4 or len(run.curve) // 2
+    if not span:
+        return ["The run is too short to show a trend."]
+    before, last = (run.curve.loss[:-span][-span:].mean(), run.curve.loss[-span:].mean())
+    if abs(last - before) <= _TREND_SHARE * abs(before):
+        return [f"The training loss has levelled off at {last:.3f}."]
+    direction = "still falling" if last < before else "rising"
+    return [f"At the end the training loss was {direction}, from {before:.3f} to {last:.3f}."]

@@ -1,0 +1,117 @@
+"""Chooses a run's checkpoint on the validation volumes, saves it as the model, and tests it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ffnflow import layout
+from ffnflow.errors import UserError
+from ffnflow.geometry import add
+from ffnflow.io.checkpoints import Checkpoints
+from ffnflow.io.documents import Arrays, below, prefixed, write_archive, write_json
+from ffnflow.io.models import ModelCard, save_model
+from ffnflow.io.training import Training
+from ffnflow.metrics.counts import Counts
+from ffnflow.models import weights
+from ffnflow.settings.ffn import Thresholds
+from ffnflow.settings.jobs import EvaluateJob
+from ffnflow.settings.stages import MOST_PICTURES
+from ffnflow.stages.held_out import read_held_out, score_examples
+from ffnflow.stages.runner import Machine
+from ffnflow.tasks.create import create_task
+from ffnflow.training.devices import claim_device
+from ffnflow.training.examples import Examples
+from ffnflow.training.learner import model_weights
+from ffnflow.training.task import MAIN_PART, Finished, Task
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
+    files = layout.RunFiles(job.label)
+    training = Training.read(files.training)
+    threads = training.run.backend.model_copy(update={"intra_threads": 0})  # no worker shares them
+    claim_device(machine.comm, threads, machine.threads, machine.needs_gpu)
+    task, held_out = create_task(training.run), read_held_out(files.held_out)
+    variables = task.parts[MAIN_PART].network.weights
+
+    sweep, candidates = [], []
+    validation = held_out.get("validation")
+    for step, arrays in _checkpoints(training, job.checkpoints if validation else 1):
+        weights.assign(variables, arrays, training.folder)
+        finished = score_examples(task, validation, job.batch_size) if validation else []
+        result = _pooled(task, finished)
+        candidates.append((task.merit(result["scores"]), step, arrays, finished))
+        if validation:
+            sweep.append({"step": step, **result})
+            _log(f"Step {step} on validation", task, result)
+    if not candidates:
+        raise UserError(f"{training.folder} has no checkpoint. Use `--forcerun train_model`.")
+    _, step, arrays, finished = max(candidates, key=lambda candidate: candidate[:2])
+    weights.assign(variables, arrays, training.folder)
+
+    roles, pictures = {}, {}
+    for role, examples in held_out.items():
+        scored = (
+            finished if role == "validation" else score_examples(task, examples, job.batch_size)
+        )
+        roles[role], shown = _describe(task, examples, scored)
+        pictures |= prefixed(role, shown)
+        _log(f"The model (step {step}) on {role}", task, roles[role])
+    save_model(files.model, _card(training, step), arrays)
+    write_archive(files.pictures, "pictures", {}, pictures)
+    write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
+
+
+def _checkpoints(training: Training, most: int) -> Iterator[tuple[int, Arrays]]:
+    """Evenly spaced among those that were kept, and including the last."""
+    checkpoints = Checkpoints(training.folder)
+    steps = [step for step in checkpoints.steps() if step <= training.steps]
+    places = np.linspace(len(steps) - 1, 0, min(most, len(steps))).round().astype(int)
+    for place in places[::-1]:
+        if whole := checkpoints.read_if_whole(steps[place], "learner/"):
+            yield steps[place], model_weights(below("learner", whole[1]))
+
+
+def _pooled(task: Task, finished: Iterable[Finished]) -> dict[str, Any]:
+    counts = sum((example.counts for example in finished), Counts())
+    return {"scores": task.scores(counts), "counts": counts}
+
+
+def _describe(
+    task: Task, examples: Examples, finished: Sequence[Finished]
+) -> tuple[dict[str, Any], Arrays]:
+    """The scores of a role, of each volume and of each patch; pictures of the best and worst."""
+    by_volume, patches = defaultdict(list), []
+    ranked = sorted(finished, key=lambda one: task.merit(task.scores(one.counts)), reverse=True)
+    for example in ranked:
+        volume, center = examples.locate(example.index)
+        by_volume[volume.source.name].append(example)
+        place = {"volume": volume.source.name, "center": add(center, volume.offset)}
+        patches.append({**place, **_pooled(task, [example])})
+    pictures = {
+        str(rank): example.pictures["xy"]
+        for rank, example in enumerate(ranked)
+        if rank < MOST_PICTURES or rank >= len(ranked) - MOST_PICTURES
+    }
+    volumes = {name: _pooled(task, members) for name, members in sorted(by_volume.items())}
+    return {**_pooled(task, finished), "volumes": volumes, "patches": patches}, pictures
+
+
+def _card(training: Training, step: int) -> ModelCard:
+    run = training.run
+    return ModelCard(
+        task=run.task,
+        model=run.model,
+        thresholds=Thresholds(**run.sampling.model_dump(include=set(Thresholds.model_fields))),
+        voxel_size=training.voxel_size,
+        normalisation=training.normalisation,
+        step=step,
+    )
+
+
+def _log(what: str, task: Task, result: dict[str, Any]) -> None:
+    log.info(f"{what}: " + "  ".join(f"{key} {result['scores'][key]:.3f}" for key in task.headline))

@@ -1,0 +1,65 @@
+"""The report, summary.json and the CSV tables."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from ffnflow import layout
+from ffnflow.io.atomic import write_text
+from ffnflow.io.documents import write_json
+from ffnflow.io.statistics import VolumeStatistics
+from ffnflow.report.page import render, versions
+from ffnflow.report.results import RunResult
+from ffnflow.report.tables import result_tables, stage_table
+from ffnflow.report.verdict import judge
+from ffnflow.settings import jobs
+from ffnflow.settings.config import Config
+from ffnflow.stages.runner import Machine
+
+log = logging.getLogger(__name__)
+
+
+def write_report(job: jobs.ReportJob, machine: Machine) -> None:
+    runs = [RunResult.read(name, manifest) for name, manifest in job.manifests.items()]
+    labels = {
+        jobs.StatisticsJob.rule: list(job.roles),
+        **{rule: job.labels[rule] for rule in (jobs.PartitionJob.rule, jobs.CoordinateJob.rule)},
+        **{rule: list(job.manifests) for rule in (jobs.TrainJob.rule, jobs.EvaluateJob.rule)},
+    }
+    tables = {**result_tables(runs), "stages": stage_table(labels, runs)}
+    for name, table in tables.items():
+        write_text(layout.TABLES / f"{name}.csv", table.to_csv(index=False))
+    summary = {"runs": {run.name: _summary(run) for run in runs}, "versions": versions()}
+    write_json(layout.SUMMARY, "summary", summary)
+    write_text(layout.REPORT, render(job.settings, runs, tables, _resolved_config(job, runs)))
+    for run in runs:
+        verdict = judge(run)
+        log.info(f"{run.name}: {verdict.headline}. {verdict.details[0]}")
+    log.info(f"The report is {layout.REPORT.absolute()}")
+
+
+def _summary(run: RunResult) -> dict[str, Any]:
+    training = run.training
+    return {
+        "task": training.run.task,
+        "steps": training.steps,
+        "workers": training.run.workers,
+        "backend": training.backend,
+        "model_step": run.step,
+        "validation": run.scores("validation"),
+        "test": run.scores("test"),
+    }
+
+
+def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str, Any]:
+    """Put together from what the stages recorded, so that it shows what they really used."""
+    volumes = []
+    for name, role in job.roles.items():
+        measured = VolumeStatistics.read(layout.statistics(name))
+        derived = measured.model_dump(include={"voxel_size", "mean", "stddev"})
+        volumes.append({**measured.source.changed(), **derived, "role": role})
+    settings = {
+        run.name: run.training.run.changed() | {"coordinates": run.manifest.rules} for run in runs
+    }
+    config = Config(volumes=volumes, runs=settings, report=job.settings, **job.sections)  # type: ignore[arg-type]
+    return config.model_dump(mode="json", exclude={"allow_cpu": True, "coordinates": {"ranks"}})

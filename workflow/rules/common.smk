@@ -1,0 +1,99 @@
+# Connects the rules to the plan, which holds the settings and inputs of every job.
+
+import re
+import sys
+from contextlib import contextmanager
+
+from ffnflow import layout
+from ffnflow.errors import UserError
+from ffnflow.io.lock import lock
+from ffnflow.planning import slurm
+from ffnflow.planning.launch import OneMachine
+from ffnflow.planning.plan import Plan
+from ffnflow.planning.snakemake import (
+    count_preemption_as_failure,
+    decide_retries_with,
+    site_of_profile,
+)
+from ffnflow.settings.config import parse_config
+
+
+@contextmanager
+def without_traceback():
+    try:
+        yield
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+with without_traceback():
+    PLAN = Plan(parse_config(config, ", ".join(map(str, workflow.configfiles)) or "config"))
+    SITE = site_of_profile(workflow.is_main_process)
+
+PLACE = slurm.Cluster(SITE, PLAN.config.allow_cpu, logger.warning) if SITE else OneMachine()
+RUN = layout.RunFiles("{run}")
+
+workflow.localrules(*PLACE.login_rules)
+
+if workflow.is_main_process:
+    for warning in PLAN.warnings:
+        logger.warning(f"Warning: {warning}")
+
+
+onstart:
+    with without_traceback():
+        workflow.ffnflow_lock = lock(layout.LOCK, "Another Snakemake is at work here")
+        if SITE:
+            PLACE.end_leftover_jobs()
+            decide_retries_with(deserves_another_try)
+            count_preemption_as_failure()
+
+
+def deserves_another_try(job):
+    if PLAN.labels(job.rule.name):
+        return PLACE.retries.allow_another(PLAN.job_for(job.rule.name, job.wildcards).job)
+
+
+def any_label(rule):
+    return "|".join(map(re.escape, PLAN.labels(rule))) or "(?!)"
+
+
+wildcard_constraints:
+    example=any_label("make_example"),
+    volume=any_label("measure_volume"),
+    partition=any_label("compute_partitions"),
+    geometry=any_label("build_coordinates"),
+    run=any_label("train_model"),
+
+
+def inputs(rule):
+    return lambda wildcards: PLAN.job_for(rule, wildcards).inputs
+
+
+def logs(rule, label):
+    return {"text": layout.log(rule, label), "outcome": layout.outcome(rule, label)}
+
+
+def threads(rule):
+    return lambda wildcards: PLACE.threads(
+        PLAN.job_for(rule, wildcards), workflow.cores if not SITE else 1
+    )
+
+
+def resources(rule):
+    def resource(name):
+        return lambda wildcards: PLACE.resources(PLAN.job_for(rule, wildcards)).get(name)
+
+    submitted = SITE and rule not in PLACE.login_rules
+    return {name: resource(name) for name in slurm.RESOURCES} if submitted else {}
+
+
+def settings(rule):
+    """The param whose change reruns the job."""
+    return lambda wildcards: PLAN.job_for(rule, wildcards).job.fingerprint()
+
+
+def command(rule):
+    """Snakemake does not track a param that takes `threads`, so a new launcher reruns nothing."""
+    return lambda wildcards, threads: PLACE.command(PLAN.job_for(rule, wildcards), threads)

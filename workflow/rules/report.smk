@@ -1,0 +1,30 @@
+rule report:
+    input:
+        layout.REPORT,
+
+
+rule write_report:
+    """Compare the runs in one HTML file, with the figures as JSON and CSV."""
+    input:
+        inputs("write_report"),
+    output:
+        report(layout.REPORT, caption="../report/report.rst", category="Results"),
+        report(layout.SUMMARY, caption="../report/summary.rst", category="Results"),
+        report(
+            directory(layout.TABLES),
+            patterns=["{table}.csv"],
+            caption="../report/tables.rst",
+            category="Tables",
+        ),
+    log:
+        **logs("write_report", "report"),
+    benchmark:
+        layout.benchmark("write_report", "report")
+    threads: threads("write_report")
+    resources:
+        **resources("write_report"),
+    params:
+        settings=settings("write_report"),
+        command=command("write_report"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"

@@ -1,0 +1,36 @@
+rule make_example:
+    """Generate a volume of the embedded example from a seed."""
+    output:
+        layout.example("{example}"),
+    log:
+        **logs("make_example", "{example}"),
+    benchmark:
+        layout.benchmark("make_example", "{example}")
+    threads: threads("make_example")
+    resources:
+        **resources("make_example"),
+    params:
+        settings=settings("make_example"),
+        command=command("make_example"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"
+
+
+rule measure_volume:
+    """Find a volume's mean and standard deviation, and a digest of its content."""
+    input:
+        inputs("measure_volume"),
+    output:
+        layout.statistics("{volume}"),
+    log:
+        **logs("measure_volume", "{volume}"),
+    benchmark:
+        layout.benchmark("measure_volume", "{volume}")
+    threads: threads("measure_volume")
+    resources:
+        **resources("measure_volume"),
+    params:
+        settings=settings("measure_volume"),
+        command=command("measure_volume"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"
