@@ -1,0 +1,1 @@
+"""The flags, axis orders and files of the original FFN tools."""
