@@ -1,0 +1,13 @@
+# Where each rule runs, and what each of its ranks gets. To change a value, use `rules` in site.yaml.
+#
+# Memory for the job's input is added to `memory_mb`. Without `minutes`, a job gets the site's
+# whole time limit. The number of ranks is `coordinates.ranks`, or a run's `workers`.
+
+make_example: {place: login}
+measure_volume: {place: cpu, cores: 1, memory_mb: 800, minutes: 60}
+compute_partitions: {place: cpu, cores: 2, memory_mb: 1000, minutes: 120}
+build_coordinates: {place: cpu, cores: 1, memory_mb: 1000, minutes: 120}
+choose_held_out: {place: login}
+train_model: {place: gpu, cores: 2, memory_mb: 2900}
+evaluate_model: {place: gpu, cores: 2, memory_mb: 2900, minutes: 120}
+write_report: {place: login}
