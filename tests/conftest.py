@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, Project, write_volume
+
+from ffnflow.sampling.phantom import packed_neurites
+
+os.environ.update(HYDRA_IFACE="lo", FI_TCP_IFACE="lo", UCX_NET_DEVICES="lo")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # results are compared to the last digits
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"No test may be skipped in CI. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("FFNFLOW_TEST_DATA", ROOT.parent / "shared/data")).resolve()
+    if not (folder / "reference").is_dir():
+        pytest.skip(f"The reference data is not in {folder}; set FFNFLOW_TEST_DATA.")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def neurites(tmp_path_factory):
+    """A small EM-like file with `raw` and `labels`."""
+    raw, labels = packed_neurites((56, 36, 40), np.random.default_rng(1))
+    return write_volume(tmp_path_factory.mktemp("data") / "neurites.h5", raw=raw, labels=labels)
+
+
+@pytest.fixture
+def project(tmp_path, neurites):
+    return Project(tmp_path, neurites)

@@ -1,0 +1,155 @@
+"""A tiny project, and ways to run it."""
+
+import contextlib
+import importlib
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import yaml
+
+from ffnflow.comm import Comm
+from ffnflow.io.checkpoints import Checkpoints
+from ffnflow.io.documents import below
+from ffnflow.planning.plan import Plan
+from ffnflow.settings.config import parse_config
+from ffnflow.stages.runner import Machine
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+PREPARE = ("measure_volume", "compute_partitions", "build_coordinates", "choose_held_out")
+TINY_MODEL = {"fov": [7, 9, 9], "deltas": [1, 2, 2], "depth": 2, "features": 4}
+
+
+def write_volume(path, resolution=(10, 10, 10), **arrays):
+    with h5py.File(path, "a") as file:
+        for name, array in arrays.items():
+            file.pop(name, None)
+            dataset = file.create_dataset(name, data=array)
+            if resolution:
+                dataset.attrs["resolution"] = resolution
+    return path
+
+
+def blobs(rng, shape, ids, dtype=np.uint32):
+    """Random labels with regions of many sizes."""
+    coarse = np.array(ids, dtype)[rng.integers(len(ids), size=(5, 4, 6))]
+    cuts = [
+        np.sort(rng.integers(n, size=size)) for n, size in zip(coarse.shape, shape, strict=True)
+    ]
+    return coarse[np.ix_(*cuts)]
+
+
+def run(*command, cwd=None, ranks=1, status=0, env=None, timeout=300):
+    """Returns stdout and stderr. `status=None` stands for any failure."""
+    launcher = [BIN / "mpiexec", "-n", ranks] if ranks > 1 else []
+    done = subprocess.run(
+        list(map(str, [*launcher, *command])),
+        cwd=cwd,
+        env=env,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=timeout,
+    )
+    assert done.returncode != 0 if status is None else done.returncode == status, done.stdout
+    return done.stdout
+
+
+def ffnflow(*arguments, **options):
+    return run(BIN / "ffnflow", *arguments, **options)
+
+
+def wait_for(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Timed out waiting for {what}."
+        time.sleep(0.02)
+    return result
+
+
+def planned_rules(dry_run):
+    return set(re.findall(r"^(?:local)?rule (\w+):$", dry_run, re.MULTILINE)) - {"all"}
+
+
+def assert_same_arrays(ours, theirs, tolerance=0.0):
+    assert ours.keys() == theirs.keys()
+    assert ours
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+class Project:
+    def __init__(self, folder, volume):
+        self.folder = Path(folder)
+        self.folder.mkdir(exist_ok=True)
+        files = {"image": f"{volume}:raw", "labels": f"{volume}:labels"}
+        self.config = {
+            "volumes": [
+                {"name": "a", "role": "train", "box": "0:30,:,:", **files},
+                {"name": "b", "role": "validation", "box": "30:,:,:", **files},
+            ],
+            "runs": {
+                "tiny": {"task": "ffn", "steps": 12, "batch_size": 2, "model": {**TINY_MODEL}}
+            },
+            "partitions": {"min_size": 100},
+            "coordinates": {"max_per_class": 40},
+            "evaluation": {"patches": 12},
+        }
+
+    def set(self, **changes):
+        """Keys are paths with `__` between their parts, such as runs__tiny__steps."""
+        for path, value in changes.items():
+            *parents, key = (int(part) if part.isdigit() else part for part in path.split("__"))
+            section = self.config
+            for parent in parents:
+                section = (
+                    section[parent] if isinstance(parent, int) else section.setdefault(parent, {})
+                )
+            section[key] = value
+        return self
+
+    def set_run(self, name="tiny", **changes):
+        return self.set(**{f"runs__{name}__{path}": value for path, value in changes.items()})
+
+    def write(self):
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(self.config, sort_keys=False))
+        return "config.yaml"
+
+    def plan(self):
+        with contextlib.chdir(self.folder):
+            return Plan(parse_config(self.config))
+
+    def do(self, *rules, machine=None):
+        """Run these rules' jobs in this process."""
+        plan = self.plan()
+        with contextlib.chdir(self.folder):
+            for rule in rules:
+                stage = getattr(importlib.import_module(f"ffnflow.stages.{rule}"), rule)
+                for label in plan.labels(rule):
+                    stage(plan.job(rule, label).job, machine or Machine(Comm(), threads=1))
+        return self
+
+    def train(self):
+        return self.do(*PREPARE, "train_model")
+
+    def command(self, name, *arguments, **options):
+        return ffnflow(name, self.write(), *arguments, cwd=self.folder, **options)
+
+    def path(self, name, run="tiny"):
+        return self.folder / "results/runs" / run / name
+
+    def json(self, name, run="tiny"):
+        return json.loads(self.path(name, run).read_text())
+
+    def checkpoints(self, run="tiny"):
+        return Checkpoints(self.folder / self.json("training.json", run)["folder"])
+
+    def weights(self, run="tiny", kind="network/weights"):
+        return below(f"learner/{kind}", self.checkpoints(run).newest()[1])

@@ -1,0 +1,188 @@
+import itertools
+import logging
+import shutil
+from types import SimpleNamespace
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from support import PREPARE, Project, assert_same_arrays, write_volume
+
+from ffnflow.comm import Comm
+from ffnflow.errors import InterruptedRun, UserError
+from ffnflow.io.checkpoints import Checkpoints
+from ffnflow.io.documents import below
+from ffnflow.io.models import read_card, read_weights
+from ffnflow.models.ffn import build_network
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.stages.checkpoint_folders import lock_training, restart
+from ffnflow.stages.runner import Machine
+
+
+@pytest.fixture(autouse=True)
+def _log_everything(caplog):
+    caplog.set_level(logging.INFO, "ffnflow")
+
+
+def stop_after(steps):
+    checks = itertools.count()  # the loop asks once before the first step
+    return Machine(Comm(), 1, stop_request=SimpleNamespace(is_set=lambda: next(checks) >= steps))
+
+
+def curve(project):
+    return pd.read_csv(project.path("curve.csv")).drop(columns="seconds")
+
+
+def folders(project):
+    return sorted(project.path("checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("network", ["standard", "multiscale"])
+@pytest.mark.parametrize("fov", [(9, 11, 19), (5, 17, 17), (1, 13, 13)])
+def test_an_untrained_network_leaves_the_canvas_alone(network, fov):
+    run = FfnRun(model={"network": network, "depth": 2, "features": 2}).with_fov(fov)
+    image, canvas = np.random.default_rng(0).normal(size=(2, 1, *fov, 1)).astype("f4")
+    np.testing.assert_array_equal(build_network(run.model, run.geometry)([image, canvas]), canvas)
+
+
+def test_a_disturbed_run_equals_an_undisturbed_one(project, neurites, caplog):
+    calm = Project(project.folder / "calm", neurites)
+    for one in (calm, project):
+        one.set_run(steps=40, records={"curve_steps": 6, "checkpoint_steps": 10})
+        one.set_run(
+            optimizer={"learning_rate": 0.03, "average_decay": 0.9}, sampling__move_threshold=0.3
+        )
+    calm.train()
+
+    project.do(*PREPARE)
+    for steps in (0, 7, 20):
+        with pytest.raises(InterruptedRun) as stop:
+            project.do("train_model", machine=stop_after(steps))
+        assert stop.value.progressed == (steps > 0)
+    [folder] = folders(project)
+    torn = folder / "step-000000027.npz"
+    torn.write_bytes(torn.read_bytes()[:-500])
+    with (folder / "curve.csv").open("a") as file:
+        file.write("2")
+    project.do("train_model")
+
+    assert "Resuming from step 20" in caplog.text
+    for kind in ("network/weights", "network/average", "network/optimizer"):
+        assert_same_arrays(project.weights(kind=kind), calm.weights(kind=kind))
+    pd.testing.assert_frame_equal(curve(project), curve(calm))
+    assert curve(project).step.tolist() == [6, 12, 18, 24, 30, 36, 40]
+
+
+def test_more_steps_continue_and_nothing_else_loses_a_training(project, caplog):
+    first = project.set_run(records__curve_steps=4).train().weights()
+    [folder], early = folders(project), curve(project)
+
+    project.set_run(steps=20, records__checkpoint_steps=4, backend__name="single").train()
+    assert folders(project) == [folder] and "Resuming from step 12" in caplog.text
+    assert "cosine decay ends at step 12" in caplog.text
+    pd.testing.assert_frame_equal(curve(project)[:3], early)
+
+    project.set_run(model__features=5).train()
+    assert len(folders(project)) == 2 and "change in: model.features (4 → 5)" in caplog.text
+
+    project.set_run(model__features=4, steps=12).train()
+    assert "steps was lowered from 20 to 12" in caplog.text
+    assert Checkpoints(folder.with_suffix(".old1")).steps() == [12, 16, 20]
+    assert_same_arrays(project.weights(), first)
+
+
+def test_the_folder_follows_the_content_of_volumes_and_not_their_files(project, neurites, caplog):
+    project.train()
+    moved = shutil.copy(neurites, project.folder / "moved.h5")
+    project.set(volumes__0__image=f"{moved}:raw", volumes__0__labels=f"{moved}:labels").train()
+    assert len(folders(project)) == 1
+    mirrored = h5py.File(neurites)["raw"][:][:, ::-1]
+    other = write_volume(project.folder / "other.h5", raw=mirrored)
+    project.set(volumes__0__image=str(other)).train()
+    assert len(folders(project)) == 2 and "change in: volume1.content" in caplog.text
+
+
+def test_a_restart_sets_the_old_checkpoints_aside(project, monkeypatch):
+    [folder] = folders(project.train())
+    monkeypatch.chdir(project.folder)
+    restart("tiny")
+    assert folders(project) == [folder.with_suffix(".old1")]
+    assert not project.path("training.json").exists()
+
+
+def test_a_second_trainer_is_refused_until_the_first_has_gone(project):
+    project.do(*PREPARE)
+    with (
+        lock_training(project.path("")),
+        pytest.raises(UserError, match=r"already at work.*process \d+"),
+    ):
+        project.do("train_model")
+    assert project.path("trainer.lock").exists()
+    assert project.do("train_model").json("training.json")["steps"] == 12
+
+
+def test_a_diverging_run_keeps_its_last_finite_checkpoint(project):
+    optimizer = {"name": "sgd", "learning_rate": 1e30, "clip_global_norm": 0}
+    with pytest.raises(UserError, match="not finite"):
+        project.set_run(optimizer=optimizer, records__checkpoint_steps=1).train()
+    _, arrays = Checkpoints(folders(project)[0]).newest()
+    assert all(np.isfinite(array).all() for array in below("learner", arrays).values())
+
+
+def test_retention_keeps_the_newest_and_one_for_each_span(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in range(1, 21):
+        checkpoints.save({"step": step, "seconds": 10 * step}, {})
+        checkpoints.prune(keep_recent=2, keep_every_seconds=65)
+    assert checkpoints.steps() == [7, 13, 19, 20]
+    checkpoints.prune(keep_recent=None, keep_every_seconds=0)
+    assert len(checkpoints.steps()) == 4
+    checkpoints.prune(keep_recent=1, keep_every_seconds=0)
+    assert checkpoints.steps() == [20]
+
+
+def test_tensorboard_gets_scalars_and_slices(project):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    project.set_run(records__summary_steps=5).train()
+    events = EventAccumulator(str(project.checkpoints().folder / "tensorboard")).Reload()
+    for tag in (
+        "pixel_loss",
+        "learning_rate",
+        "eval/f1",
+        "eval/patch_loss",
+        "final_xy",
+        "final_yz",
+    ):
+        assert [event.step for event in events.Tensors(tag)] == [5, 10, 12]
+
+
+def test_the_best_checkpoint_on_validation_becomes_the_model(project, neurites):
+    test = {**project.config["volumes"][1], "name": "c", "role": "test", "box": "43:,:,:"}
+    project.config["volumes"].append(test)
+    project.set(volumes__1__box="30:43,:,:").set_run(steps=30, records__checkpoint_steps=10)
+    checkpoints = project.set_run(optimizer__learning_rate=0.01).train().checkpoints()
+    header, arrays = checkpoints.read(30)
+    arrays["learner/network/weights/conv_lom/bias"] -= 50  # the last is now the worst
+    checkpoints.save(header, arrays)
+    before = {file: file.read_bytes() for file in checkpoints.folder.glob("*.npz")}
+
+    result = project.do("evaluate_model").json("evaluation.json")
+    sweep = {row["step"]: row["scores"] for row in result["sweep"]}
+    assert list(sweep) == [10, 20, 30]
+    best = max(sweep, key=lambda step: (sweep[step]["f1"], -sweep[step]["patch_loss"]))
+    assert result["step"] == read_card(project.path("model")).step == best != 30
+    saved = below("learner/network/weights", checkpoints.read(best)[1])
+    assert_same_arrays(read_weights(project.path("model")), saved)
+    assert result["roles"]["validation"]["scores"] == sweep[best]
+    assert result["roles"]["test"]["scores"]["patches"] == 12
+    assert result["roles"]["test"]["scores"]["patch_loss"] < 2 < sweep[30]["patch_loss"]
+    assert before == {file: file.read_bytes() for file in before}
+
+
+def test_a_run_without_held_out_volumes_still_gets_a_model_and_a_report(project):
+    del project.config["volumes"][1]
+    project.set_run(records__curve_steps=0).train().do("evaluate_model", "write_report")
+    assert_same_arrays(read_weights(project.path("model")), project.weights())
+    assert "Not scored" in (project.folder / "results/report.html").read_text()
