@@ -6,13 +6,14 @@ volumes:
 runs:
   demo:
     task: ffn
-    steps: 1500
+    steps: 3400
     batch_size: 4
     workers: 2
     model: {network: multiscale, fov: [17, 17, 17], deltas: [4, 4, 4]}
+    loss: {object_weight: 2.5}
     sampling: {max_passes: 6}
     optimizer: {learning_rate: 2.0e-3}
-    records: {checkpoint_steps: 500}
+    records: {checkpoint_steps: 1700}
 partitions:
   min_size: 1000
 coordinates:

@@ -20,6 +20,15 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_tensorflow_thread():
+    """What a stage asks for in this process. It cannot be changed after the first operation."""
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+
+
 @pytest.fixture(scope="session")
 def data():
     folder = Path(os.environ.get("FFNFLOW_TEST_DATA", ROOT.parent / "shared/data")).resolve()

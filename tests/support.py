@@ -66,9 +66,10 @@ def ffnflow(*arguments, **options):
     return run(BIN / "ffnflow", *arguments, **options)
 
 
-def wait_for(condition, what, seconds=180):
+def wait_for(condition, what, process=None, seconds=150):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
+        assert not process or process.poll() is None, f"The process ended before {what}."
         assert time.monotonic() < deadline, f"Timed out waiting for {what}."
         time.sleep(0.02)
     return result

@@ -6,7 +6,7 @@ import pytest
 from support import assert_same_arrays, write_volume
 
 from ffnflow.geometry import FfnGeometry
-from ffnflow.io.statistics import NormalisedVolume, measure
+from ffnflow.io.statistics import measure
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import count_patch, patch_scores
 from ffnflow.sampling.moves import best_of_faces, grid_offsets
@@ -26,7 +26,7 @@ def stream_on(
     source = VolumeSource(
         name="v", image=f"{path}:raw", labels=f"{path}:labels", mean=0, stddev=1, **dict(row)
     )
-    examples = Examples({"v": NormalisedVolume(measure(source))}, [("v", c) for c in centers])
+    examples = Examples({"v": measure(source).open()}, [("v", c) for c in centers])
     run = FfnRun(**{"model": {"fov": [5, 7, 7], "deltas": [1, 2, 2]}} | settings)
     return closing(CanvasStream(run, examples, slots, training))
 

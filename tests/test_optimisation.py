@@ -4,8 +4,9 @@ import pytest
 import tensorflow as tf
 
 from ffnflow.errors import UserError
+from ffnflow.io.checkpoints import model_weights
 from ffnflow.settings.training import OptimizerSettings, ScheduleSettings
-from ffnflow.training.learner import Learner, model_weights
+from ffnflow.training.learner import Learner
 from ffnflow.training.schedule import Schedule
 from ffnflow.training.task import Part
 

@@ -7,7 +7,7 @@ from support import ffnflow
 from ffnflow.compat.checkpoint import import_checkpoint
 from ffnflow.errors import UserError
 from ffnflow.io.models import read_card, read_weights
-from ffnflow.io.statistics import NormalisedVolume, measure
+from ffnflow.io.statistics import measure
 from ffnflow.metrics.patches import logit
 from ffnflow.models import weights
 from ffnflow.settings.ffn import FfnRun
@@ -52,9 +52,7 @@ def test_patch_counts_match_the_original(published, data):
         name="v", image=f"{path}:raw", labels=f"{path}:labels", mean=128, stddev=33
     )
     centers = [("v", (row["z"], row["y"], row["x"])) for row in reference]
-    finished = score_examples(
-        published, Examples({"v": NormalisedVolume(measure(source))}, centers), 2
-    )
+    finished = score_examples(published, Examples({"v": measure(source).open()}, centers), 2)
     for example, row in zip(finished, reference, strict=True):
         assert example.counts["fov_passes"] == row["fov_passes"]
         for key in ("tp", "fp", "fn", "tn"):

@@ -112,10 +112,10 @@ def test_mistakes_in_the_site_file(tmp_path, text, message):
 
 
 def fail(place, planned, status):
-    planned.job.outcome.unlink(missing_ok=True)
-    if status != "killed":
+    """A status in capitals is SLURM's, for a job that left no record."""
+    if status.islower():
         Outcome(status).write(planned.job.outcome)
-    return place.retries.allow_another(planned.job)
+    return place.retries.allow_another(planned.job, status if status.isupper() else "FAILED")
 
 
 @pytest.mark.parametrize(
@@ -125,8 +125,9 @@ def fail(place, planned, status):
         (["progressed"] * 50, True, False),
         (["stalled"] * 3, False, False),
         (["crashed", "crashed", "progressed", "crashed", "crashed"], True, False),
-        (["killed"] * 2, True, True),
-        (["killed"] * 3, False, True),
+        (["progressed", "CANCELLED", "NODE_FAIL", "TIMEOUT"], False, False),
+        (["FAILED"] * 2, True, True),
+        (["FAILED"] * 3, False, True),
     ],
 )
 def test_retries_follow_the_recorded_cause(
@@ -149,7 +150,7 @@ def test_kills_between_new_checkpoints_never_use_up_the_retries(project, monkeyp
     for day in range(1, 9):
         (folder / f"step-{day}.npz").touch()
         os.utime(folder / f"step-{day}.npz", (day, day))
-        assert fail(place, planned, "killed")
+        assert fail(place, planned, "FAILED")
 
 
 def test_a_change_to_the_site_reruns_nothing(project):
@@ -162,3 +163,9 @@ def test_a_change_to_the_site_reruns_nothing(project):
     assert "Nothing to be done" in project.command("run", "coordinates", "--profile", "slurm", "-n")
     forced = project.command("run", "coordinates", "--profile", "slurm", "-npF")
     assert "module load y\nmpirun " in forced and "--threads=9" in forced
+
+
+def test_parameter_servers_get_ranks_but_no_gpus(project):
+    project.set_run(backend={"name": "parameter_server", "servers": 2})
+    request = cluster(project.folder).resources(training(project, workers=4))
+    assert (request["nodes"], request["tasks"], request["gres"]) == (2, 6, "gpu:2")

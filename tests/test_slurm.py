@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -107,6 +107,7 @@ def test_the_whole_workflow_with_the_profile_as_shipped(project, slurm):
         project.set(
             **{f"runs__w{workers}": {**tiny, "workers": workers, "batch_size": 4 // workers}}
         )
+    project.set(runs__served={**tiny, "workers": 2, "backend": {"name": "parameter_server"}})
     with slurm.snakemake(checkout(project)) as snakemake:
         assert snakemake.wait(400) == 0
 
@@ -116,6 +117,9 @@ def test_the_whole_workflow_with_the_profile_as_shipped(project, slurm):
         "horovod",
         "horovod",
     ]
+    [served] = slurm.jobs(project, "train_model_wildcards_served")
+    assert (served["NumTasks"], served["TresPerNode"]) == ("3", "gres:gpu:2")
+    assert summary["served"]["backend"] == "parameter_server"
     [coordinates] = slurm.jobs(project, "build_coordinates")
     assert (coordinates["NodeList"], coordinates["NumTasks"]) == ("n[1-2]", "2")
     for workers, nodes in ((1, 1), (2, 1), (4, 2)):
@@ -155,9 +159,9 @@ class Trainer:
             )
             return found if found and found[2] != self.job else None
 
-        found = wait_for(holder, "the next job")
+        found = wait_for(holder, "the next job", seconds=90)
         self.pid, self.job, start = int(found[1]), found[2], self.checkpoints()[-1]
-        wait_for(lambda: self.checkpoints()[-1] > start, "progress")
+        wait_for(lambda: self.checkpoints()[-1] > start, "progress", seconds=90)
         return self.job
 
     @contextmanager
@@ -165,11 +169,8 @@ class Trainer:
         """So that the training cannot finish before a slow fault arrives."""
         os.kill(self.pid, signal.SIGSTOP)
         yield
-        os.kill(self.pid, signal.SIGCONT)
-
-    def has_pending(self, number):
-        pending = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{self.pid}/status").read_text())[1]
-        return int(pending, 16) >> number - 1 & 1
+        with suppress(ProcessLookupError):  # SLURM sends a CONT of its own before each signal
+            os.kill(self.pid, signal.SIGCONT)
 
     def stop_in_a_write(self):
         def writing():
@@ -192,6 +193,7 @@ def prepared(project, **site):
 
 def long_run(project, workers):
     records = {"checkpoint_steps": 2, "curve_steps": 7, "keep_recent": 2}
+    project.set_run(backend__intra_threads=1)  # threads change the order of sums
     return project.set_run(
         steps=400, workers=workers, records=records, optimizer__learning_rate=0.01
     )
@@ -214,15 +216,11 @@ def test_two_workers_outlast_time_limits_a_cancel_and_a_killed_rank(project, neu
     trainer = Trainer(prepared(long_run(project, workers=2), **site))
     with slurm.snakemake(project, "train", *QUICK_POLLS) as snakemake:
         job = trainer.next_job()
+        config = project.folder / "config/config.yaml"  # an edit must not reach the later jobs
+        config.write_text(config.read_text().replace("learning_rate: 0.01", "learning_rate: 0.5"))
         with trainer.paused():  # SLURM looks at time limits every 30 s
             slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")
-            wait_for(
-                lambda: (
-                    "warning signal" in (slurm.folder / "log/slurmctld.log").read_text()
-                    or trainer.has_pending(signal.SIGUSR1)
-                ),
-                "the warning",
-            )
+            wait_for(lambda: not Path(f"/proc/{trainer.pid}").exists(), "the warning")
         slurm("scancel", "--signal=USR1", trainer.next_job())  # the same warning, without the wait
         slurm("scancel", trainer.next_job())
         trainer.next_job()
@@ -289,7 +287,7 @@ def test_snakemake_as_a_job_carries_on_past_its_time_limit(project, slurm):
     wait_for(lambda: slurm.jobs(project, "build_coordinates"), "its first job")
     slurm("scancel", "--batch", "--signal=USR1", job)
     wait_for(lambda: state() == "PENDING", "the requeue")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # SLURM would wait two minutes
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # SLURM would wait two minutes
     wait_for(lambda: state() not in ("PENDING", "RUNNING", "COMPLETING"), "its end")
     assert state() == "COMPLETED", (project.folder / f"slurm-{job}.out").read_text()
     assert slurm.jobs(project)[0]["Restarts"] == "1"

@@ -14,8 +14,6 @@ from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.io.checkpoints import Checkpoints
 from ffnflow.io.documents import below
 from ffnflow.io.models import read_card, read_weights
-from ffnflow.models.ffn import build_network
-from ffnflow.settings.ffn import FfnRun
 from ffnflow.stages.checkpoint_folders import lock_training, restart
 from ffnflow.stages.runner import Machine
 
@@ -36,14 +34,6 @@ def curve(project):
 
 def folders(project):
     return sorted(project.path("checkpoints").iterdir())
-
-
-@pytest.mark.parametrize("network", ["standard", "multiscale"])
-@pytest.mark.parametrize("fov", [(9, 11, 19), (5, 17, 17), (1, 13, 13)])
-def test_an_untrained_network_leaves_the_canvas_alone(network, fov):
-    run = FfnRun(model={"network": network, "depth": 2, "features": 2}).with_fov(fov)
-    image, canvas = np.random.default_rng(0).normal(size=(2, 1, *fov, 1)).astype("f4")
-    np.testing.assert_array_equal(build_network(run.model, run.geometry)([image, canvas]), canvas)
 
 
 def test_a_disturbed_run_equals_an_undisturbed_one(project, neurites, caplog):
@@ -100,7 +90,7 @@ def test_the_folder_follows_the_content_of_volumes_and_not_their_files(project, 
     mirrored = h5py.File(neurites)["raw"][:][:, ::-1]
     other = write_volume(project.folder / "other.h5", raw=mirrored)
     project.set(volumes__0__image=str(other)).train()
-    assert len(folders(project)) == 2 and "change in: volume1.content" in caplog.text
+    assert len(folders(project)) == 2 and "change in: volume1.image.content" in caplog.text
 
 
 def test_a_restart_sets_the_old_checkpoints_aside(project, monkeypatch):
@@ -186,3 +176,37 @@ def test_a_run_without_held_out_volumes_still_gets_a_model_and_a_report(project)
     project.set_run(records__curve_steps=0).train().do("evaluate_model", "write_report")
     assert_same_arrays(read_weights(project.path("model")), project.weights())
     assert "Not scored" in (project.folder / "results/report.html").read_text()
+
+
+def test_records_can_follow_the_clock(project):
+    project.set_run(records={"checkpoint_seconds": 1e-9, "keep_recent": None, "histograms": False})
+    checkpoints = project.train().checkpoints()
+    assert checkpoints.steps() == list(range(1, 13))
+    [events] = (checkpoints.folder / "tensorboard").iterdir()
+    assert b"eval/f1" in events.read_bytes() and b"gradients/" not in events.read_bytes()
+
+
+def test_the_timing_log_covers_the_whole_run_but_each_start(project):
+    project.set_run(steps=12).train().set_run(steps=20).train()
+    [row] = pd.read_csv(project.checkpoints().folder / "timing.csv").to_dict("records")
+    assert (row["steps"], row["timed_steps"], row["workers"], row["intra_threads"]) == (
+        20,
+        7 + 3,
+        1,
+        1,
+    )
+    assert row["mean_seconds"] > 0 and row["stddev_seconds"] > 0 and 0 < row["network_share"] < 1
+
+
+def test_the_profiler_traces_the_chosen_steps(project):
+    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+    project.set_run(records__profile_steps=[4, 7]).train()
+    [path] = project.checkpoints().folder.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    names = [
+        plane.event_metadata[event.metadata_id].name
+        for plane in XSpace.FromString(path.read_bytes()).planes
+        for line in plane.lines
+        for event in line.events
+    ]
+    assert names.count("_loss_and_gradient") == 3

@@ -47,7 +47,7 @@ def test_each_format_reads_the_same_box(tmp_path, monkeypatch, form, dataset):
         ("gone.h5:raw", "gone.h5 does not exist"),
         ("v.h5:rwa", "no dataset 'rwa'. Did you mean 'raw'. Known: flat, raw"),
         ("v.h5", r"several datasets \(flat, raw\)"),
-        ("v.h5:flat", r"shape \(8, 10\)"),
+        ("v.h5:flat", r"shape \(6, 8, 5, 2\).*v.h5:flat\[0\]"),
         ("v.zarr:labels", "no dataset 'labels'.*Known: raw"),
         ("text.h5:raw", "neither a readable HDF5 file nor a Zarr folder"),
         (".", "holds no HDF5 dataset or Zarr array"),
@@ -55,7 +55,7 @@ def test_each_format_reads_the_same_box(tmp_path, monkeypatch, form, dataset):
 )
 def test_bad_references_are_explained(tmp_path, monkeypatch, reference, message):
     monkeypatch.chdir(tmp_path)
-    write_volume("v.h5", raw=VOXELS, flat=VOXELS[0])
+    write_volume("v.h5", raw=VOXELS, flat=VOXELS.reshape(6, 8, 5, 2))
     write_zarr("v.zarr", 3, raw=VOXELS)
     (tmp_path / "text.h5").write_text("hello")
     with pytest.raises(UserError, match=message):
@@ -126,15 +126,24 @@ def test_ignored_ids_are_compared_exactly(tmp_path):
 def test_statistics_follow_the_voxels_in_the_box_and_not_their_storage(tmp_path):
     path = write_volume(tmp_path / "v.h5", raw=VOXELS, labels=VOXELS)
     found = measure(source(path, box="2:,:,:"))
-    assert (found.mean, found.stddev) == pytest.approx((VOXELS[2:].mean(), VOXELS[2:].std()), 1e-5)
+    [image] = found.channels
+    assert (image.mean, image.stddev) == pytest.approx((VOXELS[2:].mean(), VOXELS[2:].std()), 1e-5)
     write_zarr(tmp_path / "v.zarr", 2, raw=VOXELS[2:].astype("f4"), labels=VOXELS[2:].astype("i8"))
-    assert measure(source(tmp_path / "v.zarr")).digest == found.digest
+    copy = measure(source(tmp_path / "v.zarr"))
+    assert (copy.channels, copy.labels_digest) == (found.channels, found.labels_digest)
     write_volume(path, labels=np.where(VOXELS == 400, 0, VOXELS))
-    assert measure(source(path, box="2:,:,:")).digest != found.digest
-    assert measure(source(path, mean=0, stddev=3)).model_dump(include={"mean", "stddev"}) == {
-        "mean": 0,
-        "stddev": 3,
-    }
+    assert measure(source(path, box="2:,:,:")).labels_digest != found.labels_digest
+    [given] = measure(source(path, mean=0, stddev=3)).channels
+    assert (given.mean, given.stddev) == (0, 3)
+
+
+def test_one_channel_or_one_image_is_a_volume(tmp_path):
+    path = write_volume(tmp_path / "v.h5", both=np.stack([VOXELS, 2 * VOXELS], axis=-1))
+    write_volume(path, (4, 5), flat=VOXELS[3])
+    second, flat = open_volume(f"{path}:both[1]"), open_volume(f"{path}:flat")
+    np.testing.assert_array_equal(second.read(second.box), 2 * VOXELS)
+    np.testing.assert_array_equal(flat.read(Box((0, 1, 2), (1, 5, 7))), VOXELS[3:4, 1:5, 2:7])
+    assert flat.voxel_size[1:] == (4, 5)
 
 
 @pytest.mark.parametrize(("value", "message"), [(7, "every voxel .* is 7"), (np.nan, "NaN")])

@@ -40,6 +40,7 @@ def test_a_signal_to_one_rank_makes_both_save_and_stop(project):
             wait_for(
                 lambda: any(f.stat().st_size for f in project.path("").glob("*/*/curve.csv")),
                 "steps",
+                job,
             )
             os.kill(int(project.path("trainer.lock").read_text().split()[1]), signal.SIGTERM)
             output = job.communicate(timeout=60)[1]
@@ -91,3 +92,20 @@ def test_gpus_that_slurm_renumbered_are_told_apart(monkeypatch):
         monkeypatch.setenv("SLURM_STEP_GPUS", granted)
         views.append(("a", visible_gpus(1)))
     assert assign_gpus(views) == [0, 0]
+
+
+def test_an_early_stop_ends_both_ranks_for_good(project):
+    stop = {"score": 0, "min_patches": 9, "every_steps": 1}
+    project.set_run(workers=2, steps=10**6, schedule={"early_stop": stop, "warmup_steps": 0})
+    project.set_run(sampling__max_passes=1, optimizer__learning_rate=0.01, model__norm="batch")
+    project.set_run(backend={"intra_threads": 2, "inter_threads": 3}, records__validation_steps=100)
+    assert "Stopping early" in project.do(*PREPARE).command("train", ranks=2)
+    steps, folder = project.json("training.json")["steps"], project.checkpoints().folder
+    assert steps % 3 == 0  # four patches a step, summed over the ranks
+    assert project.checkpoints().steps() == [steps]
+    assert pd.read_csv(folder / "validation.csv").patches.tolist()[-1] == 12
+    assert pd.read_csv(folder / "timing.csv")[
+        ["intra_threads", "inter_threads"]
+    ].values.tolist() == [[2, 3]]
+    project.command("train", ranks=2)
+    assert project.json("training.json")["steps"] == steps

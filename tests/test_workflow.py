@@ -90,8 +90,8 @@ CHANGES = [
         {"allow_cpu": True, "coordinates__ranks": 3, "runs__tiny__records": {"keep_recent": 1}},
         set(),
     ),
-    ({"runs__tiny__optimizer__learning_rate": "1e-3", "partitions__radius": [4, 6, 6]}, set()),
-    ({"report__patches": 2}, REPORT),
+    ({"runs__tiny__optimizer__learning_rate": "1e-3", "runs__tiny__batch_size": 2}, set()),
+    ({"report__patches": 2, "partitions__radius": [4, 6, 6]}, REPORT),
     ({"evaluation__checkpoints": 1}, EVALUATE),
     ({"evaluation__patches": 5}, HELD_OUT),
     ({"volumes__1__mean": 100}, EVALUATE | {"measure_volume"}),
@@ -157,6 +157,9 @@ def test_forcing_the_training_resumes_it_and_a_restart_does_not(finished, tmp_pa
     shutil.copytree(finished.folder, tmp_path / "copy")
     finished.folder = tmp_path / "copy"
     assert "Resuming from step 12" in finished.command("run", "train", "--forcerun", "train_model")
+    finished.command("evaluate")  # by hand, over the model that Snakemake saved
+    finished.command("run", "-np", "--restart", "tiny")
+    assert len(list(finished.path("checkpoints").iterdir())) == 1
     output = finished.command("run", "train", "--restart", "tiny")
     assert "a restart was asked for" in output and "Resuming" not in output
     assert len(list(finished.path("checkpoints").glob("*/step-000000012.npz"))) == 2
@@ -223,3 +226,14 @@ def test_snakemakes_lint_asks_only_for_conda_environments(tmp_path):
     output = run(BIN / "snakemake", "--lint", "--directory", tmp_path, cwd=ROOT, status=1)
     advice = {line.strip() for line in output.splitlines() if line.lstrip().startswith("* ")}
     assert advice == {"* Specify a conda environment or container for each rule.:"}
+
+
+def test_a_long_id_list_fits_through_the_command_line(project):
+    project.set(partitions__ids={"a": [1, 2, *range(2**62, 2**62 + 8000)]})
+    assert " ids of the list are not in the labels" in project.command("run", "partitions")
+
+
+def test_the_profile_is_found_from_where_snakemake_was_started(project):
+    config, env = project.folder / project.write(), os.environ | {"PWD": str(ROOT)}
+    options = ["--profile", "slurm", "-n", "--directory", project.folder, "--configfile", config]
+    assert "gres=gpu:1" in run(BIN / "snakemake", *options, cwd=ROOT, env=env)

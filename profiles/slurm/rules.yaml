@@ -8,6 +8,7 @@ measure_volume: {place: cpu, cores: 1, memory_mb: 800, minutes: 60}
 compute_partitions: {place: cpu, cores: 2, memory_mb: 1000, minutes: 120}
 build_coordinates: {place: cpu, cores: 1, memory_mb: 1000, minutes: 120}
 choose_held_out: {place: login}
+adopt_model: {place: login}
 train_model: {place: gpu, cores: 2, memory_mb: 2900}
 evaluate_model: {place: gpu, cores: 2, memory_mb: 2900, minutes: 120}
 write_report: {place: login}

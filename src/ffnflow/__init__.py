@@ -15,3 +15,5 @@ __version__ = _version("ffnflow")
 _os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 _os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 _os.environ["KERAS_BACKEND"] = "tensorflow"
+# Nothing here multiplies large matrices in NumPy, and each rank would start a thread for each core.
+_os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -56,6 +56,17 @@ class Comm:
     def barrier(self) -> None:
         pass
 
+    def split(self, group: int) -> "Comm":
+        """The ranks that name the same group, in their present order."""
+        return self
+
+    def send(self, value: Any, rank: int) -> None:
+        raise NotImplementedError("A lone process has nobody to talk to.")
+
+    def receive(self, rank: int | None = None) -> tuple[int, Any]:
+        """The sender and the value of the next message, from this rank or from any."""
+        raise NotImplementedError("A lone process has nobody to talk to.")
+
     def all_failed(self) -> bool:
         """Called by a rank that has failed: whether all the others have too."""
         return True
@@ -90,7 +101,7 @@ class MpiComm(Comm):
         return self.mpi.alltoall(values)
 
     def combine(self, value: T, operation: Callable[[T, T], T]) -> T:
-        return self.mpi.allreduce(value, op=operation)  # type: ignore[call-overload]
+        return self.mpi.allreduce(value, op=operation)
 
     def sum(self, array: np.ndarray) -> np.ndarray:
         total = np.empty_like(array)
@@ -99,6 +110,20 @@ class MpiComm(Comm):
 
     def barrier(self) -> None:
         self.mpi.Barrier()
+
+    def split(self, group: int) -> Comm:
+        return MpiComm(self.mpi.Split(group, self.rank))
+
+    def send(self, value: Any, rank: int) -> None:
+        self.mpi.send(value, rank)
+
+    def receive(self, rank: int | None = None) -> tuple[int, Any]:
+        from mpi4py import MPI
+
+        status, source = MPI.Status(), MPI.ANY_SOURCE if rank is None else rank
+        while not self.mpi.iprobe(source, status=status):
+            time.sleep(1e-4)  # MPI's own wait spins, on a core that a worker may need
+        return status.source, self.mpi.recv(source=status.source)
 
     def all_failed(self) -> bool:
         arrivals, deadline = self._failures.Ibarrier(), time.monotonic() + 3
@@ -111,6 +136,7 @@ class MpiComm(Comm):
     def abort(self, status: int) -> NoReturn:
         time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
         self.mpi.Abort(status)
+        sys.exit(status)  # MPI only promises to try
 
 
 def connect() -> Comm:

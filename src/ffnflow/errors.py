@@ -1,6 +1,7 @@
 """The failures that end with a message instead of a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -22,3 +23,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(word.lower(), known, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}Known: {', '.join(known) or 'none'}."
+
+
+def raise_if_passing(error: Exception) -> None:
+    """A file server's hiccup is not the user's mistake, and the job deserves another try."""
+    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
+        raise error

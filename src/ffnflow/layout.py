@@ -8,7 +8,17 @@ REPORT = RESULTS / "report.html"
 SUMMARY = RESULTS / "summary.json"
 TABLES = RESULTS / "tables"
 
-EXAMPLE_SHAPES = {"train": (80, 88, 96), "validation": (64, 72, 80), "test": (64, 72, 80)}
+# In a folder of checkpoints.
+CURVE = "curve.csv"
+VALIDATION_CURVE = "validation.csv"
+
+EXAMPLE_SHAPES = {
+    "train": (80, 88, 96),
+    "validation": (64, 72, 80),
+    "test": (64, 72, 80),
+    "tracer_train": (12, 160, 192),
+    "tracer_validation": (4, 160, 192),
+}
 
 
 def example(name: str) -> Path:
@@ -34,7 +44,7 @@ class RunFiles:
         self.held_out = self.folder / "held_out.json"
         self.checkpoints = self.folder / "checkpoints"
         self.training = self.folder / "training.json"
-        self.curve = self.folder / "curve.csv"
+        self.curve = self.folder / CURVE
         self.model = self.folder / "model"
         self.evaluation = self.folder / "evaluation.json"
         self.pictures = self.folder / "pictures.npz"

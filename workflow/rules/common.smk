@@ -1,21 +1,18 @@
 # Connects the rules to the plan, which holds the settings and inputs of every job.
 
+import os
 import re
 import sys
 from contextlib import contextmanager
 
 from ffnflow import layout
 from ffnflow.errors import UserError
-from ffnflow.io.lock import lock
+from ffnflow.io.lock import Lock
 from ffnflow.planning import slurm
+from ffnflow.planning import snakemake as adapters
 from ffnflow.planning.launch import OneMachine
 from ffnflow.planning.plan import Plan
-from ffnflow.planning.snakemake import (
-    count_preemption_as_failure,
-    decide_retries_with,
-    site_of_profile,
-)
-from ffnflow.settings.config import parse_config
+from ffnflow.stages.checkpoint_folders import restart
 
 
 @contextmanager
@@ -28,10 +25,10 @@ def without_traceback():
 
 
 with without_traceback():
-    PLAN = Plan(parse_config(config, ", ".join(map(str, workflow.configfiles)) or "config"))
-    SITE = site_of_profile(workflow.is_main_process)
+    CONFIG, SITE = adapters.load_settings(config, workflow)
+    PLAN = Plan(CONFIG)
 
-PLACE = slurm.Cluster(SITE, PLAN.config.allow_cpu, logger.warning) if SITE else OneMachine()
+PLACE = slurm.Cluster(SITE, CONFIG.allow_cpu, logger.warning) if SITE else OneMachine()
 RUN = layout.RunFiles("{run}")
 
 workflow.localrules(*PLACE.login_rules)
@@ -43,16 +40,20 @@ if workflow.is_main_process:
 
 onstart:
     with without_traceback():
-        workflow.ffnflow_lock = lock(layout.LOCK, "Another Snakemake is at work here")
+        # Kept on the workflow, so that it is held for as long as Snakemake lives.
+        workflow.ffnflow_lock = Lock(layout.LOCK, "Another Snakemake is at work here")
         if SITE:
-            PLACE.end_leftover_jobs()
-            decide_retries_with(deserves_another_try)
-            count_preemption_as_failure()
+            PLACE.take_over(PLAN.all_jobs(), alone=workflow.ffnflow_lock.is_enforced)
+            adapters.hand_down(CONFIG, SITE)
+            adapters.decide_retries_with(deserves_another_try)
+            adapters.notice_every_end()
+        for name in os.environ.pop(adapters.RESTART_VARIABLE, "").split():
+            restart(name)
 
 
 def deserves_another_try(job):
     if PLAN.labels(job.rule.name):
-        return PLACE.retries.allow_another(PLAN.job_for(job.rule.name, job.wildcards).job)
+        return PLACE.allow_another_try(PLAN.job_for(job.rule.name, job.wildcards).job)
 
 
 def any_label(rule):
@@ -64,11 +65,15 @@ wildcard_constraints:
     volume=any_label("measure_volume"),
     partition=any_label("compute_partitions"),
     geometry=any_label("build_coordinates"),
-    run=any_label("train_model"),
+    run=any_label("evaluate_model"),
 
 
 def inputs(rule):
-    return lambda wildcards: PLAN.job_for(rule, wildcards).inputs
+    def files(wildcards):
+        planned = PLAN.job_for(rule, wildcards)
+        return [*planned.inputs, *map(ancient, planned.waits_for)]
+
+    return files
 
 
 def logs(rule, label):

@@ -1,6 +1,6 @@
 rule train:
     input:
-        expand(RUN.training, run=PLAN.labels("train_model")),
+        expand(RUN.training, run=PLAN.labels("evaluate_model")),
 
 
 rule train_model:
@@ -15,11 +15,36 @@ rule train_model:
         **logs("train_model", "{run}"),
     benchmark:
         layout.benchmark("train_model", "{run}")
+    wildcard_constraints:
+        run=any_label("train_model"),
     threads: threads("train_model")
     resources:
         **resources("train_model"),
     params:
         settings=settings("train_model"),
         command=command("train_model"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"
+
+
+rule adopt_model:
+    """Take the place of training for a run with `steps: 0`."""
+    input:
+        inputs("adopt_model"),
+    output:
+        RUN.training,
+        RUN.curve,
+    log:
+        **logs("adopt_model", "{run}"),
+    benchmark:
+        layout.benchmark("adopt_model", "{run}")
+    wildcard_constraints:
+        run=any_label("adopt_model"),
+    threads: threads("adopt_model")
+    resources:
+        **resources("adopt_model"),
+    params:
+        settings=settings("adopt_model"),
+        command=command("adopt_model"),
     shell:
         "{params.command} 2>&1 | tee {log.text:q}"

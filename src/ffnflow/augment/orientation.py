@@ -30,7 +30,7 @@ class Orientation:
     def draw(
         rng: np.random.Generator, orders: Sequence[Vec3], reflect: Sequence[int]
     ) -> "Orientation":
-        order = orders[rng.integers(len(orders))]
+        order = orders[int(rng.integers(len(orders)))]
         return Orientation(order, tuple(axis for axis in reflect if rng.random() < 0.5))
 
     def __call__(self, array: np.ndarray) -> np.ndarray:

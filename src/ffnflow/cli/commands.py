@@ -15,6 +15,7 @@ from ffnflow.comm import Comm
 from ffnflow.errors import UserError, suggest
 from ffnflow.planning.launch import mpiexec
 from ffnflow.planning.plan import Plan
+from ffnflow.planning.snakemake import RESTART_VARIABLE
 from ffnflow.settings.config import Config, parse_config, read_yaml
 from ffnflow.stages import checkpoint_folders
 from ffnflow.stages.runner import Machine, import_tensorflow, run_job, share_of_cores, was_given_gpu
@@ -31,15 +32,18 @@ _BEFORE_A_NETWORK = ("measure_volume", "choose_held_out")
 STAGES = {
     "partitions": Stage("Class the voxels of each volume.", ("make_example", "compute_partitions")),
     "coordinates": Stage("Draw training centres, alone or under mpiexec.", ("build_coordinates",)),
-    "train": Stage("Train a run, with one MPI rank a worker.", (*_BEFORE_A_NETWORK, "train_model")),
+    "train": Stage(
+        "Train a run, with one MPI rank a worker.",
+        (*_BEFORE_A_NETWORK, "adopt_model", "train_model"),
+    ),
     "evaluate": Stage(
         "Choose, save and score a run's model.", (*_BEFORE_A_NETWORK, "evaluate_model")
     ),
     "report": Stage("Write the report, summary.json and the tables.", ("write_report",)),
 }
-COMPAT_TOOLS = ("compute_partitions", "build_coordinates")
+COMPAT_TOOLS = ("compute_partitions", "build_coordinates", "train")
 _CHOOSES_CORES = ("-c", "-j", "-e", "--cores", "--jobs", "--executor", "--profile")
-_RULES_OF_A_RUN = ("choose_held_out", "train_model", "evaluate_model")
+_RULES_OF_A_RUN = ("choose_held_out", "adopt_model", "train_model", "evaluate_model")
 
 
 def _load(path: Path | None) -> Config:
@@ -63,11 +67,9 @@ def run_workflow(arguments: Sequence[str], restart: Sequence[str]) -> NoReturn:
         if "volumes" not in data:  # the Snakefile would take it for changes to the example
             parse_config(data, str(path))
     if restart:
-        if {"-n", "--dry-run", "--dryrun"} & set(options):
-            raise UserError("--restart moves checkpoints, so it cannot be part of a dry run.")
-        config = Plan(_load(path)).config
-        for run in [_check_run(name, config) for name in restart]:
-            checkpoint_folders.restart(run)
+        # The workflow does it once it has its lock, so a dry run or a refused start moves nothing.
+        config = _load(path)
+        os.environ[RESTART_VARIABLE] = " ".join(_check_run(name, config) for name in restart)
         options += ["--forcerun", *(str(layout.RunFiles(run).training) for run in restart)]
     if not any(option.startswith(_CHOOSES_CORES) for option in options):
         options += [] if "SNAKEMAKE_PROFILE" in os.environ else ["--cores", "all"]
@@ -91,7 +93,8 @@ def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm
         if run is None and len(config.runs) > 1:
             raise UserError(f"Choose a run with --run: {', '.join(config.runs)}.")
         run = _check_run(run or next(iter(config.runs)), config)
-    if name == "train" and (ranks := plan.job("train_model", str(run)).ranks) != comm.size:
+    trains = name == "train" and run in plan.labels("train_model")
+    if trains and (ranks := plan.job("train_model", str(run)).ranks) != comm.size:
         raise UserError(
             f"Run {run!r} needs {ranks} MPI ranks, and has {comm.size}. Start it with: "
             + shlex.join([*mpiexec(ranks), *sys.argv])
@@ -100,7 +103,9 @@ def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm
         comm.ask_chief(checkpoint_folders.restart, run)
     machine = Machine(comm, share_of_cores(comm), was_given_gpu() and not config.allow_cpu)
     for rule in STAGES[name].rules:
-        for label in [str(run)] if rule in _RULES_OF_A_RUN else plan.labels(rule):
+        for label in plan.labels(rule):
+            if rule in _RULES_OF_A_RUN and label != run:
+                continue
             planned = plan.job(rule, label)
             if missing := [file for file in planned.inputs if not file.exists()]:
                 raise UserError(
@@ -122,6 +127,8 @@ def import_checkpoint(arguments: argparse.Namespace) -> None:
 
 
 def run_compat(tool: str, flags: Sequence[str], comm: Comm) -> None:
+    if tool == "train":
+        import_tensorflow()
     importlib.import_module(f"ffnflow.compat.{tool}").main(
         flags, Machine(comm, share_of_cores(comm))
     )

@@ -14,7 +14,8 @@ from ffnflow.io.models import ModelCard, Normalisation, save_model
 from ffnflow.models import weights
 from ffnflow.models.ffn import build_network
 from ffnflow.settings.base import Extent, Nanometres, OddSize, Settings, explained
-from ffnflow.settings.ffn import FfnRun, StandardNetwork, Thresholds
+from ffnflow.settings.ffn import FfnRun, Thresholds
+from ffnflow.settings.networks import StandardNetwork
 
 log = logging.getLogger(__name__)
 

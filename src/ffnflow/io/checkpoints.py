@@ -1,12 +1,34 @@
 """A folder of checkpoints, one file each."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ffnflow.io.documents import Arrays, DamagedFile, read_archive, write_archive
+import numpy as np
+
+from ffnflow.io.documents import Arrays, DamagedFile, below, prefixed, read_archive, write_archive
 
 log = logging.getLogger(__name__)
+
+MAIN_PART = "network"  # the part that is evaluated and saved as the model
+
+Checkpoint = tuple[dict[str, Any], Arrays]  # its header and its arrays
+
+
+def model_weights(state: Arrays) -> Arrays:
+    """The weights to evaluate and save, out of a learner's state: the averaged ones, if kept."""
+    return below(f"{MAIN_PART}/weights", state) | below(f"{MAIN_PART}/average", state)
+
+
+def checkpoint_of(weights: Arrays, step: int = 0) -> Checkpoint:
+    return {"step": step, "seconds": 0.0}, prefixed(f"learner/{MAIN_PART}/weights", weights)
+
+
+def evenly_spaced(steps: Sequence[int], most: int) -> list[int]:
+    """Up to `most` of the steps, always with the last."""
+    places = np.linspace(len(steps) - 1, 0, min(most, len(steps)))
+    return [steps[round(place)] for place in places[::-1]]
 
 
 class Checkpoints:
@@ -25,10 +47,10 @@ class Checkpoints:
     def save(self, header: dict[str, Any], arrays: Arrays) -> None:
         write_archive(self.path(header["step"]), "checkpoint", header, arrays)
 
-    def read(self, step: int, prefix: str = "") -> tuple[dict[str, Any], Arrays]:
+    def read(self, step: int, prefix: str = "") -> Checkpoint:
         return read_archive(self.path(step), "checkpoint", prefix)
 
-    def read_if_whole(self, step: int, prefix: str = "") -> tuple[dict[str, Any], Arrays] | None:
+    def read_if_whole(self, step: int, prefix: str = "") -> Checkpoint | None:
         try:
             return self.read(step, prefix)
         except DamagedFile as error:
@@ -36,7 +58,7 @@ class Checkpoints:
             self.path(step).replace(self.path(step).with_suffix(".damaged"))
             return None
 
-    def newest(self) -> tuple[dict[str, Any], Arrays] | None:
+    def newest(self) -> Checkpoint | None:
         return next(filter(None, map(self.read_if_whole, reversed(self.steps()))), None)
 
     def prune(self, keep_recent: int | None, keep_every_seconds: float) -> None:

@@ -61,6 +61,14 @@ class LabelledVolume:
         if not self.label_box.voxels:
             labelled = self._labels.box.shift(self.offset)
             raise UserError(f"the box {source.box!r} misses the labels, which lie at {labelled}.")
+        self._channels = [self._image]
+        if source.membrane:
+            self._channels.append(membrane := open_volume(source.membrane.path, cache_bytes))
+            if membrane.shape != self._image.shape:
+                raise UserError(
+                    f"the membrane map {membrane.reference} is {show(membrane.shape)}; it must "
+                    f"be {show(self._image.shape)}, like the image."
+                )
         self._exclude = open_volume(source.exclude, cache_bytes) if source.exclude else None
         if self._exclude:
             self._exclude_shift, self._exclude_scale = self._place_exclude(self._exclude)
@@ -117,9 +125,10 @@ class LabelledVolume:
     def bounding_boxes(self) -> list[Box]:
         return [box & self.label_box for box in self._labels.bounding_boxes()]
 
-    def image(self, box: Box) -> np.ndarray:
+    def image(self, box: Box, channel: int = 0) -> np.ndarray:
+        """Channel 1 is the membrane map."""
         assert self.image_box.covers(box), f"{box} leaves the volume's box"
-        return self._image.read(box.shift(self.offset))
+        return self._channels[channel].read(box.shift(self.offset))
 
     def labels(self, box: Box) -> np.ndarray:
         """Voxels outside `label_box` read as 0."""

@@ -8,9 +8,11 @@ from ffnflow.geometry import VoxelSize
 from ffnflow.io.atomic import atomic_folder
 from ffnflow.io.documents import Arrays, read_archive, read_json, write_archive, write_json
 from ffnflow.settings.base import Settings, explained
-from ffnflow.settings.ffn import AnyNetwork, Thresholds
+from ffnflow.settings.ffn import Thresholds
+from ffnflow.settings.networks import AnyNetwork
 
 _CARD, _WEIGHTS = "model.json", "weights.npz"
+_OUR_FILES = {_CARD, _WEIGHTS, ".snakemake_timestamp"}
 
 
 class Normalisation(Settings):
@@ -30,13 +32,17 @@ class ModelCard(Settings):
 
 def save_model(folder: Path, card: ModelCard, weights: Arrays) -> None:
     if folder.exists() and not (
-        folder.is_dir() and {file.name for file in folder.iterdir()} <= {_CARD, _WEIGHTS}
+        folder.is_dir() and {file.name for file in folder.iterdir()} <= _OUR_FILES
     ):
         raise UserError(f"{folder} holds something other than a saved model. Choose a new folder.")
     with atomic_folder(folder.resolve()) as partial:
         # Defaults are written out, so that the model outlives a change to them.
         write_json(partial / _CARD, "model", card.model_dump(mode="json"))
         write_archive(partial / _WEIGHTS, "weights", {}, weights)
+
+
+def model_files(folder: Path) -> list[Path]:
+    return [folder / _CARD, folder / _WEIGHTS]
 
 
 def read_card(folder: Path) -> ModelCard:

@@ -21,4 +21,5 @@ class Outcome:
 
     @staticmethod
     def read(path: Path) -> "Outcome | None":
-        return Outcome(**read_json(path, "outcome")) if path.exists() else None
+        written = path.exists() and path.stat().st_size  # Snakemake creates missing logs, empty
+        return Outcome(**read_json(path, "outcome")) if written else None

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,22 +11,50 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize
 from ffnflow.io.documents import read_json, write_json
 from ffnflow.io.labelled import LabelledVolume
+from ffnflow.io.models import Normalisation
 from ffnflow.settings.base import Settings
-from ffnflow.settings.volumes import VolumeSource
+from ffnflow.settings.volumes import Membrane, VolumeSource
 
 BLOCK: Vec3 = (128, 256, 256)  # part of the digest's definition
 _CONTEXT: Vec3 = (32, 32, 32)  # the image around placed labels may be far too large to read
 CACHE_BYTES = 1 << 30  # for all volumes of a process
 
 
-class VolumeStatistics(Settings):
-    source: VolumeSource
-    shape: Vec3  # of the labelled part
-    voxel_size: VoxelSize | None
+class Scale(Settings):
+    """A network sees (value − mean) / stddev."""
+
     mean: float
     stddev: float
-    labelled_voxels: int
+
+
+class ChannelStatistics(Scale):
     digest: str
+
+
+class NormalisedVolume(LabelledVolume):
+    """A volume as a network sees it: the image, and with a second scale the membrane map."""
+
+    def __init__(
+        self, source: VolumeSource, scales: Sequence[Scale], volumes_open: int = 1
+    ) -> None:
+        super().__init__(source, CACHE_BYTES // volumes_open)
+        self._scales = scales
+
+    def channels(self, box: Box) -> np.ndarray:
+        """float32 (z, y, x, channels)."""
+        channels = [
+            (self.image(box, channel).astype(np.float32) - scale.mean) / scale.stddev
+            for channel, scale in enumerate(self._scales)
+        ]
+        return np.stack(channels, axis=-1)
+
+
+class VolumeStatistics(Settings):
+    source: VolumeSource
+    voxel_size: VoxelSize | None
+    channels: list[ChannelStatistics]
+    labels_digest: str
+    labelled_voxels: int
 
     def write(self, path: Path) -> None:
         write_json(path, "volume", self.changed())
@@ -34,51 +63,62 @@ class VolumeStatistics(Settings):
     def read(path: Path) -> "VolumeStatistics":
         return VolumeStatistics(**read_json(path, "volume"))
 
+    def seen_by(self, model: Normalisation | None, membrane: bool) -> "VolumeStatistics":
+        """A model trained with one fixed scale keeps it, unless this volume was given its own."""
+        image, *others = self.channels
+        if model and not model.per_volume:
+            unset = {key for key in ("mean", "stddev") if getattr(self.source, key) is None}
+            image = image.model_copy(update=model.model_dump(include=unset))
+        return self.model_copy(update={"channels": [image, *others] if membrane else [image]})
+
+    def open(self, volumes_open: int = 1) -> NormalisedVolume:
+        return NormalisedVolume(self.source, self.channels, volumes_open)
+
 
 def measure(source: VolumeSource) -> VolumeStatistics:
+    """Digests take fixed types, so that they follow the values and not how those are stored."""
     volume = LabelledVolume(source)
-    region = volume.label_box.grow(_CONTEXT) & volume.image_box
-    digest, total, squares, labelled = hashlib.sha256(), 0.0, 0.0, 0
-    pivot = float(volume.image(Box.around(region.start, (1, 1, 1))).item())  # against cancellation
-    for box in region.blocks(BLOCK):
-        image, labels = volume.image(box), volume.labels(box)
-        known = volume.known(box, labels)
-        labelled += int(np.count_nonzero(known & (labels != 0)))
-        for section, ids, mask in zip(image, labels, known, strict=True):
-            centred = section.astype(np.float64) - pivot
-            total, squares = total + centred.sum(), squares + np.square(centred).sum()
-            # Fixed types, so that the digest follows the values and not how they are stored.
-            for array in (section.astype("<f4"), ids.astype("<u8"), np.packbits(mask)):
-                digest.update(array.tobytes())
-    if not math.isfinite(squares):
-        raise UserError(f"{source.image} holds NaN or infinite values. Replace them with numbers.")
-    mean = total / region.voxels
-    stddev = source.stddev or math.sqrt(max(squares / region.voxels - mean**2, 0))
-    if not stddev:
-        raise UserError(
-            f"Volume {source.name!r}: every voxel of {source.image} in the box is {pivot:g}. "
-            "Check the dataset and the box."
-        )
+    digest, labelled = hashlib.sha256(), 0
+    for box in volume.label_box.blocks(BLOCK):
+        labels = volume.labels(box)
+        for ids, known in zip(labels, volume.known(box, labels), strict=True):
+            labelled += int(np.count_nonzero(known & (ids != 0)))
+            digest.update(ids.astype("<u8").tobytes() + np.packbits(known).tobytes())
+    given: list[VolumeSource | Membrane] = [source, *filter(None, [source.membrane])]
     return VolumeStatistics(
         source=source,
-        shape=volume.label_box.shape,
         voxel_size=volume.voxel_size,
-        # Rounded, so that another machine's order of summing gives the same run.
-        mean=float(f"{pivot + mean:.6g}") if source.mean is None else source.mean,
-        stddev=source.stddev or float(f"{stddev:.6g}"),
+        channels=[_measure_channel(volume, channel, one) for channel, one in enumerate(given)],
+        labels_digest=digest.hexdigest(),
         labelled_voxels=labelled,
-        digest=digest.hexdigest(),
     )
 
 
-class NormalisedVolume(LabelledVolume):
-    """A volume as a network sees it."""
-
-    def __init__(self, statistics: VolumeStatistics, volumes_open: int = 1) -> None:
-        super().__init__(statistics.source, CACHE_BYTES // volumes_open)
-        self.statistics = statistics
-
-    def channels(self, box: Box) -> np.ndarray:
-        """float32 (z, y, x, channels)."""
-        image = self.image(box).astype(np.float32)
-        return ((image - self.statistics.mean) / self.statistics.stddev)[..., None]
+def _measure_channel(
+    volume: LabelledVolume, channel: int, given: VolumeSource | Membrane
+) -> ChannelStatistics:
+    region = volume.label_box.grow(_CONTEXT) & volume.image_box
+    digest, total, squares = hashlib.sha256(), 0.0, 0.0
+    # Sums are taken around one voxel's value, against cancellation.
+    pivot = float(volume.image(Box.around(region.start, (1, 1, 1)), channel).item())
+    for box in region.blocks(BLOCK):
+        for section in volume.image(box, channel):
+            centred = section.astype(np.float64) - pivot
+            total, squares = total + centred.sum(), squares + np.square(centred).sum()
+            digest.update(section.astype("<f4").tobytes())
+    reference = given.path if isinstance(given, Membrane) else given.image
+    if not math.isfinite(squares):
+        raise UserError(f"{reference} holds NaN or infinite values. Replace them with numbers.")
+    mean = total / region.voxels
+    stddev = math.sqrt(max(squares / region.voxels - mean**2, 0))
+    if not (given.stddev or stddev):
+        raise UserError(
+            f"Volume {volume.source.name!r}: every voxel of {reference} in the box is {pivot:g}. "
+            "Check the dataset and the box."
+        )
+    return ChannelStatistics(
+        # Rounded, so that another machine's order of summing gives the same run.
+        mean=float(f"{pivot + mean:.6g}") if given.mean is None else given.mean,
+        stddev=given.stddev or float(f"{stddev:.6g}"),
+        digest=digest.hexdigest(),
+    )

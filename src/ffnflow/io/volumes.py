@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ffnflow.errors import UserError, suggest
+from ffnflow.errors import UserError, raise_if_passing, suggest
 from ffnflow.geometry import Box, Vec3, VoxelSize, vec3
 
 DEFAULT_CACHE_BYTES = 16 << 20
+_CHANNEL = re.compile(r"\[(\d+)\]$")
+
+_Read = Callable[[tuple[slice, ...]], np.ndarray]
+_Opened = tuple[tuple[int, ...], np.dtype, Mapping[str, Any], _Read]
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Volume:
     shape: Vec3
     dtype: np.dtype
     attributes: Mapping[str, Any]
-    _read: Callable[[tuple[slice, ...]], np.ndarray]
+    _read: _Read
 
     @property
     def box(self) -> Box:
@@ -55,13 +60,17 @@ class Volume:
         try:
             return self._read(box.slices).astype(self.dtype, copy=False)
         except (OSError, ValueError) as error:
+            raise_if_passing(error)
             raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
 
     def _triple(self, key: str) -> VoxelSize | None:
         if key not in self.attributes:
             return None
         try:
-            z, y, x = map(float, np.ravel(self.attributes[key]))
+            values = list(map(float, np.ravel(self.attributes[key])))
+            if len(values) == 2 and self.shape[0] == 1:  # a 2-D image
+                values.insert(0, 0.0 if key == "offset" else values[0])
+            z, y, x = values
         except (TypeError, ValueError):
             raise UserError(
                 f"{self.reference} has the attribute {key} = {self.attributes[key]!r}; "
@@ -72,7 +81,7 @@ class Volume:
 
 def split_reference(reference: str) -> tuple[Path, str | None]:
     """Split `path:dataset`. Either part may hold colons, so the longest existing path wins."""
-    text = os.path.expanduser(reference)
+    text = os.path.expanduser(_CHANNEL.sub("", reference))
     cuts = [len(text), *(i for i in reversed(range(len(text))) if text[i] == ":")]
     fallback = cuts[1] if len(cuts) > 1 else len(text)
     cut = next((i for i in cuts if os.path.exists(text[:i])), fallback)
@@ -86,16 +95,28 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
         raise UserError(f"{path} does not exist (looked for {path.absolute()}).")
     opener = _open_zarr if path.is_dir() else _open_hdf5
     shape, dtype, attributes, read = opener(path, dataset, cache_bytes)
+    if match := _CHANNEL.search(reference):
+        if len(shape) != 4 or int(match[1]) >= shape[3]:
+            raise UserError(f"{reference}: an array of shape {shape} has no such z,y,x channel.")
+        shape, read = shape[:3], _of_channel(read, int(match[1]))
+    elif len(shape) == 2:
+        shape, read = (1, *shape), _of_one_section(read)
     if len(shape) != 3 or 0 in shape:
-        raise UserError(f"{reference} has the shape {shape}; a volume has three axes, z,y,x.")
+        raise UserError(
+            f"{reference} has the shape {shape}, but a volume is z,y,x. If the last axis holds "
+            f"channels, choose one, as in {reference}[0]"
+        )
     if dtype.kind not in "biuf":
         raise UserError(f"{reference} holds {dtype}; a volume holds integers or floats.")
     return Volume(reference, vec3(shape), dtype.newbyteorder("="), attributes, read)
 
 
-_Opened = tuple[
-    tuple[int, ...], np.dtype, Mapping[str, Any], Callable[[tuple[slice, ...]], np.ndarray]
-]
+def _of_channel(read: _Read, channel: int) -> _Read:
+    return lambda at: read((*at, slice(channel, channel + 1)))[..., 0]
+
+
+def _of_one_section(read: _Read) -> _Read:
+    return lambda at: read(at[1:])[None]
 
 
 def _choose(path: Path, dataset: str | None, names: list[str]) -> str:
@@ -115,6 +136,7 @@ def _open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> _Opened:
     try:
         file = h5py.File(path, "r", rdcc_nbytes=cache_bytes, rdcc_nslots=10007, rdcc_w0=0)
     except OSError as error:
+        raise_if_passing(error)
         raise UserError(
             f"{path} is neither a readable HDF5 file nor a Zarr folder: {error}"
         ) from None

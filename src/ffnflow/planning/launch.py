@@ -10,6 +10,7 @@ from ffnflow.planning.plan import PlannedJob
 
 # Ranks on one machine need no network, and MPICH would otherwise use every interface.
 _LOOPBACK = ["HYDRA_IFACE=lo", "FI_TCP_IFACE=lo", "UCX_NET_DEVICES=lo"]
+_LONGEST_ARGUMENT = 60_000  # Linux allows 128 KiB, and a long id list exceeds that
 
 
 def mpiexec(ranks: int) -> list[str]:
@@ -18,11 +19,17 @@ def mpiexec(ranks: int) -> list[str]:
     return [str(beside_python) if beside_python.exists() else "mpiexec", "-n", str(ranks)]
 
 
-def script_call(planned: PlannedJob, threads: int, needs_gpu: bool = False) -> list[str]:
-    """What follows the interpreter's name."""
-    script = layout.shipped(f"workflow/scripts/{planned.job.rule}.py")
+def script_call(
+    planned: PlannedJob, threads: int, needs_gpu: bool = False
+) -> tuple[list[str], list[str]]:
+    """Shell lines to run first, and the words that follow the interpreter's name."""
+    job, before = planned.job, []
+    argument = job.argument()
+    if len(argument) > _LONGEST_ARGUMENT:
+        path = str(job.outcome.with_suffix(".job"))
+        before, argument = [f"printf %s {shlex.quote(argument)} > {shlex.quote(path)}"], f"@{path}"
     granted = [f"--ranks={planned.ranks}", f"--threads={threads}", *["--needs-gpu"] * needs_gpu]
-    return [str(script), *granted, planned.job.argument()]
+    return before, [str(layout.shipped(f"workflow/scripts/{job.rule}.py")), *granted, argument]
 
 
 class OneMachine:
@@ -37,5 +44,5 @@ class OneMachine:
     def command(self, planned: PlannedJob, threads: int) -> str:
         ranks = planned.ranks
         launcher = [*_LOOPBACK, *mpiexec(ranks)] if ranks > 1 else []
-        script = script_call(planned, max(threads // ranks, 1))
-        return shlex.join([*launcher, sys.executable, *script])
+        before, script = script_call(planned, max(threads // ranks, 1))
+        return "\n".join([*before, shlex.join([*launcher, sys.executable, *script])])

@@ -3,19 +3,21 @@
 import hashlib
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ffnflow import layout
 from ffnflow.errors import UserError
-from ffnflow.geometry import Vec3, half
+from ffnflow.geometry import Vec3
 from ffnflow.planning import memory
 from ffnflow.planning.headers import Header, example_name, read_header, warnings_about
+from ffnflow.planning.runs import resolve_run
 from ffnflow.settings import jobs
 from ffnflow.settings.base import canonical_json
 from ffnflow.settings.config import Config
-from ffnflow.settings.ffn import FfnRun, default_fov
+from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.stages import CoordinateRules, PartitionRules
 from ffnflow.settings.volumes import Role
 
@@ -24,7 +26,9 @@ from ffnflow.settings.volumes import Role
 class PlannedJob:
     job: jobs.Job
     inputs: list[Path]
+    waits_for: Sequence[Path] = ()  # inputs that must exist, but whose change reruns nothing
     ranks: int = 1
+    servers: int = 0  # of those ranks; they need no GPU
     data_bytes: int = 0  # an estimate of the memory that each rank needs for its input
 
 
@@ -40,9 +44,11 @@ class Plan:
             read_header(row) for row in config.with_role("train", "validation", "test")
         ]
         self.warnings = list(warnings_about(self._headers))
+        if unused := [row.name for row in config.with_role("predict")]:
+            self.warnings.append(f"No stage reads `predict` volumes yet: {', '.join(unused)}.")
         for header in self._headers:
             self._plan_volume(header)
-        manifests = {name: self._plan_run(name, run) for name, run in sorted(config.runs.items())}
+        manifests = {name: self._plan_run(name) for name in sorted(config.runs)}
         self._plan_report(manifests)
 
     def job(self, rule: str, label: str) -> PlannedJob:
@@ -52,13 +58,14 @@ class Plan:
         """A rule has one wildcard, which is its job's label, or else a single job."""
         return self.job(rule, *wildcards or self.labels(rule))
 
+    def all_jobs(self) -> list[jobs.Job]:
+        return [planned.job for of_rule in self._jobs.values() for planned in of_rule.values()]
+
     def labels(self, rule: str) -> list[str]:
         return list(self._jobs[rule])
 
-    def _add(
-        self, job: jobs.Job, inputs: Iterable[Path], ranks: int = 1, data_bytes: int = 0
-    ) -> None:
-        self._jobs[job.rule][job.label] = PlannedJob(job, sorted(set(inputs)), ranks, data_bytes)
+    def _add(self, job: jobs.Job, inputs: Iterable[Path], **needs: Any) -> None:
+        self._jobs[job.rule][job.label] = PlannedJob(job, sorted(set(inputs)), **needs)
 
     def _with_role(self, *roles: Role) -> list[Header]:
         return [header for header in self._headers if header.row.role in roles]
@@ -72,7 +79,7 @@ class Plan:
     def _plan_partitions(self, header: Header, radius: Vec3) -> Path:
         name, settings = header.row.name, self.config.partitions
         # With the labels placed here, neither voxel size nor grey values matter to the job.
-        source = header.row.source("voxel_size", "mean", "stddev")
+        source = header.row.source("voxel_size", "mean", "stddev", "membrane")
         job = jobs.PartitionJob(
             label=f"{name}_radius-{_text(radius)}",
             volume=source.model_copy(update={"offset": header.offset}),
@@ -86,33 +93,7 @@ class Plan:
         )
         return layout.partitions(job.label)
 
-    def _resolve(self, name: str, run: FfnRun) -> FfnRun:
-        training = self._with_role("train")
-        fovs = {run.model.fov or default_fov(header.voxel_size) for header in training}
-        if len(fovs) > 1:
-            raise UserError(
-                f"runs.{name}.model.fov: the training volumes' voxel sizes suggest different "
-                f"values ({', '.join(str(list(fov)) for fov in sorted(fovs))}). Choose one."
-            )
-        run = run.with_fov(fovs.pop())
-        geometry = run.geometry
-        if any(map(operator.gt, geometry.deltas, half(geometry.output_fov))):
-            raise UserError(
-                f"runs.{name}.model.deltas: found {list(geometry.deltas)}, but a move has to end "
-                f"inside the network's output. Use at most {list(half(geometry.output_fov))}."
-            )
-        for header in training:
-            kinds = geometry.axis_kinds(header.voxel_size)
-            if len({kinds[axis] for axis in run.augment.permute or ()}) > 1:
-                axes = ", ".join("zyx"[axis] for axis in run.augment.permute or ())
-                raise UserError(
-                    f"runs.{name}.augment.permute: the axes {axes} differ in fov "
-                    f"{list(geometry.fov)}, deltas {list(geometry.deltas)} or the voxel size of "
-                    f"{header.row.name!r}. Leave the key out to swap just the axes that are alike."
-                )
-        return run
-
-    def _plan_coordinates(self, name: str, run: FfnRun, radius: Vec3) -> tuple[Path, Vec3]:
+    def _plan_coordinates(self, name: str, run: FfnRun, radius: Vec3) -> Path:
         """Runs that would draw the same centres get the same label, and so share the job."""
         own = run.coordinates.model_dump(exclude_unset=True) if run.coordinates else {}
         given = self.config.coordinates.model_dump(exclude={"ranks"}) | own
@@ -127,30 +108,58 @@ class Plan:
         if own:
             label += "_" + hashlib.sha256(canonical_json(own).encode()).hexdigest()[:8]
         training = self._with_role("train")
+        for header in training:
+            header.check_room(radius, margin, name, run.geometry.fov)
         job = jobs.CoordinateJob(
             label=label,
             partitions={one.row.name: self._plan_partitions(one, radius) for one in training},
-            rules=CoordinateRules(**given | {"margin": margin}),
+            rules=CoordinateRules.model_validate(given | {"margin": margin}),
             seed=self.config.random_seed,
         )
         ranks, classes = self.config.coordinates.ranks, len(self.config.partitions.thresholds) + 2
         data_bytes = memory.for_coordinates(training, classes, job.rules.max_per_class, ranks)
-        self._add(job, job.partitions.values(), ranks, data_bytes)
-        return layout.manifest(label), margin
+        self._add(job, job.partitions.values(), ranks=ranks, data_bytes=data_bytes)
+        return layout.manifest(label)
 
-    def _plan_run(self, name: str, run: FfnRun) -> Path:
-        config, files = self.config, layout.RunFiles(name)
-        run = self._resolve(name, run)
-        geometry = run.geometry
-        radius = config.partitions.radius or geometry.radius
-        manifest, margin = self._plan_coordinates(name, run, radius)
-        training, held_out = self._with_role("train"), self._with_role("validation", "test")
-        for header in self._headers:
-            room = margin if header.row.role == "train" else geometry.margin
-            header.check_room(radius, room, name, geometry.fov)
+    def _plan_run(self, name: str) -> Path | None:
+        """Returns the manifest of the run's coordinates, if it trains."""
+        resolved = resolve_run(name, self.config.runs, self._headers)
+        radius = self.config.partitions.radius or resolved.run.geometry.radius
+        run = resolved.run.model_copy(update={"coordinates": None})  # the manifest stands for these
+        self._plan_evaluation(name, run, radius)
+        if resolved.initial_model and not run.steps:
+            adopt = jobs.AdoptJob(label=name, run=run, model=resolved.initial_model)
+            self._add(adopt, resolved.initial_files)
+            return None
+        manifest = self._plan_coordinates(name, resolved.run, radius)
+        training = self._with_role("train")
+        train = jobs.TrainJob(
+            label=name,
+            run=run,
+            volumes=[header.row.name for header in training],
+            manifest=manifest,
+            initial_model=resolved.initial_model,
+            seed=self.config.random_seed,
+        )
+        inputs = [manifest, *map(layout.statistics, train.volumes), *resolved.initial_files]
+        servers = run.backend.server_ranks
+        data_bytes = memory.for_examples(training)
+        self._add(
+            train, inputs, ranks=run.workers + servers, servers=servers, data_bytes=data_bytes
+        )
+        if servers:
+            self.warnings.append(
+                f"Run {name!r} is asynchronous: its weights depend on timing, so no two "
+                "trainings give the same result."
+            )
+        return manifest
 
+    def _plan_evaluation(self, name: str, run: FfnRun, radius: Vec3) -> None:
+        config, files, geometry = self.config, layout.RunFiles(name), run.geometry
+        held_out = self._with_role("validation", "test")
         partitions: dict[str, dict[str, Path]] = defaultdict(dict)
         for header in held_out:
+            header.check_room(radius, geometry.margin, name, geometry.fov)
             partitions[header.row.role][header.row.name] = self._plan_partitions(header, radius)
         choose = jobs.HeldOutJob(
             label=name,
@@ -159,26 +168,21 @@ class Plan:
             patches=config.evaluation.patches,
             seed=config.random_seed,
         )
-        self._add(choose, [path for paths in partitions.values() for path in paths.values()])
-
-        train = jobs.TrainJob(
-            label=name,
-            run=run.model_copy(update={"coordinates": None}),  # the manifest stands for these
-            volumes=[header.row.name for header in training],
-            manifest=manifest,
-            seed=config.random_seed,
-        )
-        inputs = [manifest, *map(layout.statistics, train.volumes)]
-        self._add(train, inputs, run.workers, memory.for_examples(training))
-
-        settings = config.evaluation.model_dump(exclude={"patches"})
+        # Validation during training reads the statistics too, and training waits for this job.
         statistics = [layout.statistics(header.row.name) for header in held_out]
-        inputs = [files.training, files.held_out, *statistics]
-        evaluate = jobs.EvaluateJob(label=name, **settings)
-        self._add(evaluate, inputs, data_bytes=memory.for_examples(held_out))
-        return manifest
+        self._add(
+            choose,
+            [path for paths in partitions.values() for path in paths.values()],
+            waits_for=statistics,
+        )
+        settings = config.evaluation.model_dump(exclude={"patches"})
+        self._add(
+            jobs.EvaluateJob(label=name, run=run, **settings),
+            [files.training, files.held_out, *statistics],
+            data_bytes=memory.for_examples(held_out),
+        )
 
-    def _plan_report(self, manifests: dict[str, Path]) -> None:
+    def _plan_report(self, manifests: dict[str, Path | None]) -> None:
         config = self.config
         job = jobs.ReportJob(
             label="report",
@@ -199,7 +203,7 @@ class Plan:
                 for rule in (jobs.PartitionJob.rule, jobs.CoordinateJob.rule)
             },
         )
-        inputs = [*manifests.values(), *map(layout.statistics, job.roles)]
+        inputs = [*filter(None, manifests.values()), *map(layout.statistics, job.roles)]
         for files in map(layout.RunFiles, manifests):
             inputs += [files.training, files.curve, files.evaluation, files.pictures]
         self._add(job, inputs)

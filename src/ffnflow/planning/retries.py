@@ -1,46 +1,60 @@
 """Whether a failed job is queued again. Exit codes cannot tell, so this reads the job's record."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ffnflow import layout
 from ffnflow.io.outcomes import Outcome
 from ffnflow.settings.jobs import Job
 
+# SLURM's states that explain a kill. After any other, the job may have run out of memory.
+_EXPLAINED = ("TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "CANCELLED")
+
+
+@dataclass
+class History:
+    failures: int = 0  # in a row, without progress
+    unexplained_kills: int = 0
+    timeouts: int = 0
+    newest_checkpoint: float = 0
+
 
 def _newest_checkpoint(job: Job) -> float:
-    files = (
-        layout.RunFiles(job.label).checkpoints.glob("*/step-*.npz") if job.saves_on_signal else ()
-    )
+    folder = layout.RunFiles(job.label).checkpoints
+    files = folder.glob("*/step-*.npz") if job.saves_on_signal else ()
     return max((file.stat().st_mtime for file in files), default=0)
 
 
 class Retries:
     def __init__(self, tries_without_progress: int, say: Callable[[str], None]) -> None:
         self._most, self._say = tries_without_progress, say
-        self._failures: Counter[tuple[str, str]] = Counter()
-        self._kills: Counter[tuple[str, str]] = Counter()
-        self._checkpoints: dict[tuple[str, str], float] = {}
+        self._histories: dict[tuple[str, str], History] = defaultdict(History)
 
-    def kills(self, job: Job) -> int:
-        """How often the job has ended without a word, as for want of memory or time."""
-        return self._kills[job.rule, job.label]
+    def history(self, job: Job) -> History:
+        return self._histories[job.rule, job.label]
 
-    def allow_another(self, job: Job) -> bool:
+    def start_afresh(self, job: Job) -> None:
+        """A try that never starts must not be judged by what an earlier one left."""
+        self.history(job).newest_checkpoint = _newest_checkpoint(job)
+        if (outcome := Outcome.read(job.outcome)) and outcome.status != "done":
+            job.outcome.unlink()
+
+    def allow_another(self, job: Job, slurm_state: str) -> bool:
         """Call once for each failure."""
-        key, outcome = (job.rule, job.label), Outcome.read(job.outcome)
-        status = outcome.status if outcome else "killed"
-        newest, before = _newest_checkpoint(job), self._checkpoints.get(key)
-        self._checkpoints[key] = newest
+        history, outcome = self.history(job), Outcome.read(job.outcome)
+        if outcome is None or outcome.status == "done":
+            status, cause = "killed", f"It left no record of why. SLURM's state is {slurm_state}."
+            history.unexplained_kills += slurm_state not in _EXPLAINED
+            history.timeouts += slurm_state == "TIMEOUT"
+        else:
+            status, cause = outcome.status, outcome.message.strip()
         # A run of many days may lose a node each day. Only failures in a row count against it.
-        if status == "progressed" or (before is not None and newest > before):
-            self._failures[key] = 0
-        self._failures[key] += status != "progressed"
-        self._kills[key] += status == "killed"
-        again = status != "refused" and self._failures[key] <= self._most
-        cause = outcome.message if outcome else "It was killed, or never started."
-        self._say(
-            f"{job.rule} {job.label}: {cause.strip()}\n"
-            + ("It goes back in the queue." if again else "It is not queued again.")
-        )
+        progressed = status == "progressed" or _newest_checkpoint(job) > history.newest_checkpoint
+        history.failures = 0 if progressed else history.failures + 1
+        again = status != "refused" and history.failures <= self._most
+        verdict = "It goes back in the queue." if again else "It is not queued again."
+        self._say(f"{job.rule} {job.label}: {cause}\n{verdict}")
+        if again:
+            self.start_afresh(job)
         return again

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from PIL import Image
 
 from ffnflow.io.manifest import Manifest
@@ -44,11 +45,13 @@ def learning_curves(runs: Sequence[RunResult]) -> str:
     return _render(figure)
 
 
-def _draw_run(axes: Axes, run: RunResult, key: str, colour: str) -> object:
+def _draw_run(axes: Axes, run: RunResult, key: str, colour: str) -> Line2D:
     curve = run.curve[run.curve.patches > 0] if len(run.curve) else run.curve
     [line] = axes.plot(
         curve.step, curve.get(key, []), ".-", color=colour, linewidth=1, markersize=2
     )
+    during = run.validation_curve
+    axes.plot(during.step, during.get(key, []), "--", color=colour, linewidth=1)
     steps, scores = [row["step"] for row in run.sweep], [row["scores"][key] for row in run.sweep]
     axes.plot(steps, scores, "o", color=colour, markerfacecolor="white", clip_on=False)
     if key != "patch_loss" and run.sweep:

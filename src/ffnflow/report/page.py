@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import platform
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -12,6 +11,7 @@ import jinja2
 import pandas as pd
 import yaml
 
+from ffnflow.io.manifest import Manifest
 from ffnflow.report import figures
 from ffnflow.report.results import RunResult
 from ffnflow.report.verdict import judge
@@ -63,9 +63,10 @@ def render(
     tables: Mapping[str, pd.DataFrame],
     config: Mapping[str, Any],
 ) -> str:
-    sharing: dict[str, list[RunResult]] = defaultdict(list)
+    sharing: dict[str, tuple[list[str], Manifest]] = {}
     for run in runs:
-        sharing[run.manifest.digest].append(run)
+        if run.manifest:
+            sharing.setdefault(run.manifest.digest, ([], run.manifest))[0].append(run.name)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ffnflow.report", "."),
         autoescape=True,
@@ -80,10 +81,7 @@ def render(
         tables={name: table.to_dict("records") for name, table in tables.items()},
         curves=figures.learning_curves(runs),
         galleries={run.name: _galleries(run, settings.patches) for run in runs},
-        balances=[
-            ([run.name for run in group], figures.class_balance(group[0].manifest))
-            for group in sharing.values()
-        ],
+        balances=[(names, figures.class_balance(manifest)) for names, manifest in sharing.values()],
         config=yaml.safe_dump(
             config, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110
         ),

@@ -19,6 +19,10 @@ def _table(rows: Iterable[Mapping[str, Any]], *first: str) -> pd.DataFrame:
     return pd.DataFrame(rows := list(rows), columns=None if rows else list(first))
 
 
+def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    return table.to_dict("records")
+
+
 def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
     roles = [(run, role, result) for run in runs for role, result in run.roles.items()]
     return {
@@ -72,13 +76,19 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
             "volume",
         ),
         "curves": _table(
-            ({"run": run.name, **row} for run in runs for row in run.curve.to_dict("records")),  # type: ignore[dict-item]
+            ({"run": run.name, **row} for run in runs for row in _rows(run.curve)),
+            "run",
+            "step",
+        ),
+        "validation_curves": _table(
+            ({"run": run.name, **row} for run in runs for row in _rows(run.validation_curve)),
             "run",
             "step",
         ),
         "classes": _table(
             {"run": run.name, "class": int(c), "voxels": voxels, "records": run.manifest.per_class}
             for run in runs
+            if run.manifest
             for c, voxels in run.manifest.available.items()
         ),
     }

@@ -17,7 +17,8 @@ class Verdict:
 
 def judge(run: RunResult) -> Verdict:
     role = next((role for role in ("validation", "test") if role in run.roles), None)
-    details = [_effort(run), *_trend(run)]
+    untrained = [f"This is the model of {run.training.run.init_from}, with no further training."]
+    details = [_effort(run), *_trend(run)] if run.training.steps else untrained
     if role is None:
         advice = "Add a volume with `role: validation` to learn how good the model is."
         return Verdict("unknown", "Not scored", [advice, *details])
@@ -32,6 +33,8 @@ def judge(run: RunResult) -> Verdict:
         return Verdict("good", "Clearly better than the trivial baseline", [figures, *details])
     if f1 > baseline:
         return Verdict("weak", "Barely better than the trivial baseline", [figures, *details])
+    if not run.training.steps:
+        return Verdict("bad", "No better than the trivial baseline", [figures, *details])
     advice = (
         "It finds the objects, but is not yet sure of them. Train for more steps."
         if scores["f1_at_half"] > baseline
@@ -43,9 +46,11 @@ def judge(run: RunResult) -> Verdict:
 
 def _effort(run: RunResult) -> str:
     training = run.training
+    early = ", and stopped early" if training.steps < training.run.steps else ""
     return (
         f"It saw {training.fovs:,} fields of view in {training.steps:,} steps, for "
-        f"{training.labelled_voxels:,} labelled voxels. The model is that of step {run.step:,}."
+        f"{training.labelled_voxels:,} labelled voxels{early}. "
+        f"The model is that of step {run.step:,}."
     )
 
 

@@ -32,7 +32,7 @@ def best_of_faces(canvas: np.ndarray, center: Vec3, deltas: Vec3, threshold: flo
         start[axis] = center[axis] + side * deltas[axis]
         stop[axis] = start[axis] + 1
         face = canvas[Box(vec3(start), vec3(stop)).slices]
-        best = vec3(np.unravel_index(face.argmax(), face.shape))
+        best = vec3(map(int, np.unravel_index(face.argmax(), face.shape)))
         if face[best] >= threshold:
             found.append((face[best], add(vec3(start), best)))
     return [position for _, position in sorted(found, key=lambda item: -item[0])]

@@ -31,7 +31,7 @@ def object_sizes(labels: Reader, region: Box, block: Vec3 = BLOCK) -> Counter[in
 def large_objects(sizes: Counter[int], min_size: int, ids: Collection[int] | None) -> set[int]:
     """The objects that get classes: those of at least `min_size` voxels, among `ids` if given."""
     if absent := sorted(set(ids or ()) - sizes.keys()):
-        log.warning(f"These ids of the id list do not occur in the labels: {absent}")
+        log.warning(f"{len(absent)} ids of the list are not in the labels, such as {absent[:5]}.")
     large = {label for label, size in sizes.items() if size >= min_size}
     return large if ids is None else large & set(ids)
 
@@ -88,8 +88,9 @@ def _renumber(labels: np.ndarray) -> tuple[np.ndarray, list[int]]:
     # Viewed as unsigned, all eight integer types take one path and no id is rounded.
     unsigned = np.ascontiguousarray(labels).view(f"u{labels.itemsize}")
     numbers, number_of = fastremap.renumber(unsigned, preserve_zero=True)
-    ids = np.zeros(max(number_of.values(), default=0) + 1, unsigned.dtype)
-    ids[list(number_of.values())] = np.array(list(number_of), unsigned.dtype)
+    used = np.array(list(number_of.values()), np.int64)
+    ids = np.zeros(used.max(initial=0) + 1, unsigned.dtype)
+    ids[used] = np.array(list(number_of), unsigned.dtype)
     compact = np.uint16 if len(ids) <= 1 << 16 else np.uint32  # two kernels to compile, not four
     return numbers.astype(compact, order="C", copy=False), ids.view(labels.dtype).tolist()
 

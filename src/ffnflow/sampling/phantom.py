@@ -1,4 +1,4 @@
-"""A made-up EM volume: packed neurites with membranes, organelles and noise."""
+"""Made-up volumes: EM-like packed neurites, and light microscopy of thin branching ones."""
 
 import numpy as np
 from scipy import ndimage
@@ -6,6 +6,7 @@ from scipy import ndimage
 from ffnflow.geometry import Vec3
 
 _VOXELS_PER_NEURITE_STEP = 190  # how densely centrelines fill the volume
+_TREES_PER_IMAGE = 6
 
 
 def packed_neurites(shape: Vec3, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -19,6 +20,37 @@ def packed_neurites(shape: Vec3, rng: np.random.Generator) -> tuple[np.ndarray, 
     image[edges] = (45 + 22 * _smooth_noise(shape, 4, rng))[edges]  # in places, faint
     image = ndimage.gaussian_filter(image, 0.7) + rng.normal(0, 12, shape)
     return image.clip(0, 255).astype(np.uint8), labels
+
+
+def branching_neurites(shape: Vec3, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A uint8 stack of unrelated 2-D images, each with a few bright trees, and their labels."""
+    labels = np.zeros(shape, np.uint32)
+    for z, section in enumerate(labels):
+        for tree in range(_TREES_PER_IMAGE):
+            _grow_tree(section, z * _TREES_PER_IMAGE + tree + 1, rng)
+    brightness = 110 + 25 * _smooth_noise(shape, 3, rng)
+    image = 30 + ndimage.gaussian_filter(brightness * (labels > 0), (0, 0.8, 0.8))
+    image += 6 * _smooth_noise(shape, 8, rng) + rng.normal(0, 12, shape)
+    return image.clip(0, 255).astype(np.uint8), labels
+
+
+def _grow_tree(section: np.ndarray, label: int, rng: np.random.Generator) -> None:
+    """A branch ends at the border, or just short of another tree."""
+    blocked = ndimage.binary_dilation(section > 0, iterations=5)
+    root, heading = rng.uniform(0.15, 0.85, 2) * section.shape, rng.uniform(0, 2 * np.pi)
+    tips = [(root, heading, 90), (root, heading + np.pi, 90)]
+    centreline = np.zeros(section.shape, bool)
+    while tips:
+        place, heading, length = tips.pop()
+        for left in range(length, 0, -1):
+            if (place < 0).any() or (place >= section.shape).any() or blocked[*place.astype(int)]:
+                break
+            centreline[*place.astype(int)] = True
+            heading += rng.normal(0, 0.12)
+            place = place + np.array([np.sin(heading), np.cos(heading)])
+            if rng.random() < 0.025:
+                tips.append((place, heading + rng.choice([-0.9, 0.9]), 2 * left // 3))
+    section[ndimage.binary_dilation(centreline, np.ones((3, 3), bool))] = label
 
 
 def _smooth_noise(shape: Vec3, sigma: float, rng: np.random.Generator) -> np.ndarray:

@@ -59,11 +59,18 @@ class Config(Settings):
         names = Counter(volume.name for volume in self.volumes)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"volumes: the name {repeated[0]!r} is used twice; give each its own")
-        if not self.with_role("train"):
+        for name, run in self.runs.items():
+            if not run.steps and not self.with_role("validation", "test"):
+                raise ValueError(f"runs.{name} only evaluates, so add a validation or test volume")
+            if run.records.validation_steps and not self.with_role("validation"):
+                raise ValueError(f"runs.{name}.records.validation_steps needs a validation volume")
+        if not self.with_role("train") and any(run.steps for run in self.runs.values()):
             raise ValueError("volumes: none has `role: train`, so there is nothing to learn from")
+        labelled = {volume.name for volume in self.volumes if volume.role != "predict"}
         for key in ("ids", "exclusion_spheres"):
-            for name in getattr(self.partitions, key).keys() - names.keys():
-                raise ValueError(f"partitions.{key}: no volume {name!r}. {suggest(name, names)}")
+            for name in getattr(self.partitions, key).keys() - labelled:
+                advice = suggest(name, labelled)
+                raise ValueError(f"partitions.{key}: no labelled volume {name!r}. {advice}")
         return self
 
     def with_role(self, *roles: Role) -> list[VolumeRow]:
@@ -75,10 +82,11 @@ class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads a time limit such as 4:00:00 as the number 14400. Here it stays text."""
 
 
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node),
-)
+def _integer(loader: Any, node: Any) -> int | str:
+    return node.value if ":" in node.value else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

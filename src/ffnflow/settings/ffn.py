@@ -1,21 +1,19 @@
 """The settings of a run with `task: ffn`."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    Discriminator,
     Field,
     PositiveInt,
-    Tag,
     model_validator,
 )
 
-from ffnflow.errors import suggest
 from ffnflow.geometry import FfnGeometry, Vec3, VoxelSize, vec3
-from ffnflow.settings.base import Extent, Listed, OddSize, Settings
+from ffnflow.settings.base import Listed, Settings
 from ffnflow.settings.losses import LossSettings
+from ffnflow.settings.networks import AnyNetwork, StandardNetwork
 from ffnflow.settings.training import RunSettings
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
@@ -24,64 +22,6 @@ Axis = Annotated[
     BeforeValidator(lambda axis: "zyx".index(axis) if axis in ("z", "y", "x") else axis),
 ]
 Axes = Annotated[tuple[Axis, ...], Listed, AfterValidator(lambda axes: tuple(sorted(set(axes))))]
-
-
-class Network(Settings):
-    fov: OddSize | None = None
-    """The field of view. Default: 33 on each axis, but 17 or 9 along thick sections."""
-    deltas: Extent | None = None
-    """The length of a move. Default: fov // 4."""
-
-
-class StandardNetwork(Network):
-    """The published stack of residual blocks."""
-
-    network: Literal["standard"] = "standard"
-    """`standard` or `multiscale`."""
-    depth: PositiveInt = 12
-    """Blocks of two convolutions."""
-    features: PositiveInt = 32
-    """Channels of each convolution."""
-    activation: Literal["relu", "leaky_relu"] = "relu"
-    """The leaky slope is 0.1."""
-    canvas_input: Literal["logit", "tanh"] = "logit"
-    """Whether the network reads the canvas as it is, or as tanh(logit / 2)."""
-
-
-class MultiscaleNetwork(Network):
-    """A small residual U-Net that costs about a hundredth of the standard network."""
-
-    network: Literal["multiscale"]
-    """Selects this network."""
-    depth: PositiveInt = 2
-    """Residual blocks at the coarsest level."""
-    features: PositiveInt = 8
-    """Channels at full size. They double at each of the two coarser levels."""
-    activation: Literal["relu", "leaky_relu"] = "leaky_relu"
-    """The leaky slope is 0.1."""
-    canvas_input: Literal["logit", "tanh"] = "tanh"
-    """Whether the network reads the canvas as it is, or as tanh(logit / 2)."""
-
-
-def _network_name(value: Any) -> str:
-    if isinstance(value, dict):
-        return str(value.get("network", "standard"))
-    return getattr(value, "network", "standard")
-
-
-def _check_network(value: Any) -> Any:
-    known = ("standard", "multiscale")
-    if (name := _network_name(value)) not in known:
-        raise ValueError(f"unknown network {name!r}. {suggest(name, known)}")
-    return value
-
-
-AnyNetwork = Annotated[
-    Annotated[StandardNetwork, Tag("<standard>")]
-    | Annotated[MultiscaleNetwork, Tag("<multiscale>")],
-    Discriminator(lambda value: f"<{_network_name(value)}>"),
-    BeforeValidator(_check_network),
-]
 
 
 class Thresholds(Settings):
@@ -139,7 +79,8 @@ class FfnRun(RunSettings):
 
     def with_fov(self, fov: Vec3) -> Self:
         """Fill in the sizes that the config leaves to be derived."""
-        deltas = self.model.deltas or vec3(size // 4 for size in fov)
+        output = self.model.output_fov or self.model.canvas_fov or fov
+        deltas = self.model.deltas or vec3(size // 4 for size in output)
         model = self.model.model_copy(update={"fov": fov, "deltas": deltas})
         return self.model_copy(update={"model": model})
 
@@ -148,4 +89,10 @@ class FfnRun(RunSettings):
         fov, deltas = self.model.fov, self.model.deltas
         assert fov and deltas, "with_fov() comes first"
         spare_moves = int(self.sampling.policy == "max_pred_moves")
-        return FfnGeometry(fov, fov, fov, deltas, self.sampling.fov_moves, spare_moves)
+        canvas = self.model.canvas_fov or fov
+        output = self.model.output_fov or canvas
+        return FfnGeometry(fov, canvas, output, deltas, self.sampling.fov_moves, spare_moves)
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(**self.sampling.model_dump(include=set(Thresholds.model_fields)))

@@ -81,14 +81,26 @@ class TrainJob(Job):
     run: FfnRun
     volumes: list[str]
     manifest: Path
+    initial_model: Path | None = None
     seed: int
+
+
+class AdoptJob(Job):
+    rule = "adopt_model"
+    untracked = {"run": {"records"}}
+
+    run: FfnRun
+    model: Path
 
 
 class EvaluateJob(Job):
     rule = "evaluate_model"
     uses_tensorflow = True
+    untracked = {"run": True}  # a change to it reruns the training anyway
 
+    run: FfnRun  # from the config, which alone may name code to import
     checkpoints: int
+    max_step: int | None = None
     batch_size: int
 
 
@@ -96,7 +108,7 @@ class ReportJob(Job):
     rule = "write_report"
 
     settings: ReportSettings = ReportSettings()
-    manifests: dict[str, Path]  # by run
+    manifests: dict[str, Path | None]  # by run
     roles: dict[str, str]  # by volume
     sections: dict[str, Any]  # the top-level settings that no output records
     labels: dict[str, list[str]]  # of the jobs of some rules, to find their time and memory

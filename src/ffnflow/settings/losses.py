@@ -82,7 +82,9 @@ class LossSettings(Settings):
     def _adversary_fits(self) -> Self:
         needs_one = self.name.startswith(("adversarial", "patchgan"))
         if needs_one and not self.adversary:
-            raise ValueError(f"{self.name} needs a schedule, such as adversary: {{update_every: 5}}")
+            raise ValueError(
+                f"{self.name} needs a schedule, such as adversary: {{update_every: 5}}"
+            )
         if self.adversary and not needs_one:
             raise ValueError(f"{self.name} has no adversary; use an adversarial or patchgan loss")
         return self

@@ -34,11 +34,13 @@ def _choices(annotation: Any) -> list[str]:
 
 def _section(settings: type[Settings], path: str, seen: set[type]) -> Iterator[str]:
     yield f"\n## {f'`{path}`' if path else 'Top level'}\n"
-    if "network" in settings.model_fields:
+    network = settings.model_fields.get("network")
+    is_variant = network and network.is_required()
+    if network:
         yield f"{settings.__doc__}\n"
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, field in settings.model_fields.items():
-        if field.description:
+        if field.description and (key in settings.__annotations__ or not is_variant):
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
             choices = _choices(field.annotation)
             unnamed = len(choices) > 1 and not all(c in field.description for c in choices)

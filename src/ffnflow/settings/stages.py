@@ -70,9 +70,11 @@ class CoordinateSettings(CoordinateRules):
 
 class EvaluationSettings(Settings):
     patches: PositiveInt = 300
-    """Centres scored for each held-out role, in equal numbers from each non-zero class."""
+    """Centres scored for each held-out role, shared equally among its volumes and their classes."""
     checkpoints: PositiveInt = 5
     """How many checkpoints to try on validation, evenly spaced and including the last."""
+    max_step: PositiveInt | None = None
+    """Leave out checkpoints after this step."""
     batch_size: PositiveInt = 8
     """Patches in one pass of the network."""
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -11,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ffnflow.settings.base import Settings
+from ffnflow.settings.base import Listed, Settings
 from ffnflow.settings.stages import CoordinateRules
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -40,6 +41,17 @@ class OptimizerSettings(Settings):
     """Then shrink all gradients together to at most this L2 norm. 0 is off."""
     average_decay: Decay = 0
     """Keep a moving average of the weights, such as 0.999, and evaluate that. 0 is off."""
+    trainable: Literal["all", "norm_statistics"] = "all"
+    """`norm_statistics` refits batch norm's moving averages, and leaves every weight alone."""
+
+
+class EarlyStop(Settings):
+    score: Annotated[float, Field(ge=0, lt=1)] = 0.97
+    """Stop once precision and recall on the training patches both exceed this."""
+    min_patches: PositiveInt = 100
+    """Judge only once this many patches have finished since the last check, over all workers."""
+    every_steps: PositiveInt = 100
+    """Steps between checks."""
 
 
 class ScheduleSettings(Settings):
@@ -57,16 +69,41 @@ class ScheduleSettings(Settings):
     """Default: the `steps` of the run's first start."""
     decay_factor: Annotated[float, Field(gt=0, le=1)] = 0.1
     """For `exponential` and `staircase`."""
+    early_stop: EarlyStop | None = None
+    """Off unless given; `{}` takes its defaults."""
 
 
 class BackendSettings(Settings):
-    name: Literal["auto", "single", "horovod", "mpi"] = "auto"
+    name: Literal["auto", "single", "horovod", "mpi", "parameter_server"] = "auto"
     """How gradients are averaged. `auto` is `single` for one worker, else `horovod` if it is
-    installed, else `mpi`."""
+    installed, else `mpi`. `parameter_server` is asynchronous, and not reproducible."""
+    servers: PositiveInt = 1
+    """For `parameter_server`: ranks that hold the weights, in addition to the workers."""
+    start_delay: NonNegativeInt = 0
+    """For `parameter_server`: worker k starts at k times this step."""
     intra_threads: NonNegativeInt = 0
     """Threads inside one operation. 0: each worker's share of the job's cores."""
     inter_threads: NonNegativeInt = 0
     """Operations run at once. 0: one on a CPU, and TensorFlow's choice with a GPU."""
+
+    @model_validator(mode="after")
+    def _only_servers_stagger(self) -> Self:
+        if self.name != "parameter_server" and (self.start_delay or self.servers > 1):
+            raise ValueError(
+                f"start_delay and servers need `name: parameter_server`, not {self.name}. Its "
+                "workers wait for each other at every step, so a late one would stall them all"
+            )
+        return self
+
+    @property
+    def server_ranks(self) -> int:
+        return self.servers if self.name == "parameter_server" else 0
+
+
+def _check_range(steps: tuple[int, int]) -> tuple[int, int]:
+    if steps[0] >= steps[1]:
+        raise ValueError(f"found {list(steps)}; give the start, then a later stop: [100, 110]")
+    return steps
 
 
 class RecordSettings(Settings):
@@ -80,6 +117,14 @@ class RecordSettings(Settings):
     """Time between TensorBoard summaries."""
     summary_steps: NonNegativeInt = 0
     """Steps between TensorBoard summaries."""
+    histograms: bool = True
+    """Add histograms of the weights, and of rank 0's gradients, to the summaries."""
+    validation_steps: NonNegativeInt = 0
+    """Steps between scores on the validation patches, written to `validation.csv`."""
+    profile_steps: (
+        Annotated[tuple[PositiveInt, PositiveInt], Listed, AfterValidator(_check_range)] | None
+    ) = None
+    """`[start, stop]`: trace the updates between these steps for TensorBoard's profiler."""
     checkpoint_seconds: NonNegativeFloat = 300
     """Time between checkpoints. The last step is always saved."""
     checkpoint_steps: NonNegativeInt = 0
@@ -91,12 +136,16 @@ class RecordSettings(Settings):
 
 
 class RunSettings(Settings):
-    steps: PositiveInt = 10_000
-    """Optimiser updates in all, whatever the number of workers. Raising it continues the run."""
+    steps: NonNegativeInt = 10_000
+    """Optimiser updates in all, whatever the number of workers. Raising it continues the run.
+    0 only evaluates `init_from`."""
     batch_size: PositiveInt = 4
     """Examples for each worker."""
     workers: PositiveInt = 1
     """Training processes: one for each GPU, or CPU workers."""
+    init_from: str | None = None
+    """Another run, or the folder of a saved model, whose weights this one starts from. `model`
+    and the thresholds of `sampling` then default to that model's."""
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     backend: BackendSettings = BackendSettings()
@@ -105,7 +154,10 @@ class RunSettings(Settings):
     """Keys of the top-level `coordinates` to override for this run."""
 
     @model_validator(mode="after")
-    def _backend_fits_workers(self) -> Self:
+    def _can_work(self) -> Self:
+        if not self.init_from and (not self.steps or self.optimizer.trainable != "all"):
+            cause = "optimizer.trainable: norm_statistics" if self.steps else "steps: 0"
+            raise ValueError(f"`{cause}` learns no weights, so it needs init_from")
         if self.backend.name == "single" and self.workers > 1:
             raise ValueError(f"backend.name `single` cannot run {self.workers} workers; use `auto`")
         return self

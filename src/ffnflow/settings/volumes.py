@@ -18,13 +18,27 @@ def _check_box(text: Any) -> str:
     return box
 
 
+class Membrane(Settings):
+    path: str
+    """Written like `image`, and of its shape."""
+    mean: float | None = None
+    """Default: measured."""
+    stddev: PositiveFloat | None = None
+    """Default: measured."""
+
+
+def _as_membrane(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
 class VolumeSource(Settings):
     """Which voxels make up a volume."""
 
     name: Name
     """Names the volume in coordinates, results and the report."""
     image: Annotated[str, Field(min_length=1)]
-    """`path:dataset` in HDF5 or Zarr, or the path alone if it holds one array."""
+    """`path:dataset` in HDF5 or Zarr, or the path alone if it holds one array. Add `[c]` for
+    one channel of a z,y,x,c array."""
     labels: str | None = None
     """Integer object ids, written like `image`. 0 is no object."""
     box: Annotated[str, BeforeValidator(_check_box)] = ":,:,:"
@@ -42,6 +56,9 @@ class VolumeSource(Settings):
     stddev: PositiveFloat | None = None
     """Default: measured."""
 
+    membrane: Annotated[Membrane | None, BeforeValidator(_as_membrane)] = None
+    """A membrane map for runs with `model.membrane`: its path alone, or the keys below."""
+
     def box_in(self, shape: Vec3) -> Box:
         bounds = [axis.split(":") for axis in self.box.split(",")]
         return Box(
@@ -53,6 +70,7 @@ class VolumeSource(Settings):
     def references(self) -> dict[str, str]:
         """The arrays that this volume reads, by key."""
         given = {"image": self.image, "labels": self.labels, "exclude": self.exclude}
+        given["membrane"] = self.membrane.path if self.membrane else None
         return {key: reference for key, reference in given.items() if reference}
 
 

@@ -47,7 +47,7 @@ def write_coordinates(
         with atomic_path(path.parent / name) as partial:
             partial.write_bytes(encode_records(shard.centers, shard.volumes, names))
         content = np.column_stack([shard.volumes, shard.centers]).astype("<i8")
-        written.append((shard.index, name, len(content), hashlib.sha256(content).digest()))
+        written.append((shard.index, name, len(content), hashlib.sha256(content.data).digest()))
 
     shards = sorted(shard for of_rank in comm.allgather(written) for shard in of_rank)
     manifest = Manifest(

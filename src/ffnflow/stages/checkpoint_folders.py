@@ -9,12 +9,12 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ffnflow import layout
 from ffnflow.io.checkpoints import Checkpoints
 from ffnflow.io.documents import read_json, write_json
-from ffnflow.io.lock import lock
+from ffnflow.io.lock import Lock
 from ffnflow.settings.base import canonical_json
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 _START, _KIND = "start.json", "training start"
 
 
-def lock_training(folder: Path) -> IO[str]:
-    return lock(folder / "trainer.lock", f"A trainer is already at work in {folder}")
+def lock_training(folder: Path) -> Lock:
+    return Lock(folder / "trainer.lock", f"A trainer is already at work in {folder}")
 
 
 def choose_folder(parent: Path, identity: Mapping[str, Any], steps: int) -> tuple[Path, int]:

@@ -12,14 +12,14 @@ from ffnflow.stages.runner import Machine
 
 
 def choose_held_out(job: HeldOutJob, machine: Machine) -> None:
-    centers = {}
+    centers: dict[str, list[tuple[str, list[int]]]] = {}
     for role, files in job.partitions.items():
-        sources = [open_partitions(name, str(path)) for name, path in sorted(files.items())]
-        census = Census(sources, job.margin, include_background=False, comm=machine.comm)
-        shards = census.draw(census.quotas_for_total(job.patches), np.random.default_rng(job.seed))
-        centers[role] = [
-            (sources[volume].name, center)
-            for shard in shards
-            for volume, center in zip(shard.volumes, shard.centers.tolist(), strict=True)
-        ]
+        centers[role] = []
+        shares = np.diff(np.arange(len(files) + 1) * job.patches // len(files))
+        for (name, path), share in zip(sorted(files.items()), shares, strict=True):
+            source = open_partitions(name, str(path))
+            census = Census([source], job.margin, include_background=False, comm=machine.comm)
+            quotas = census.quotas_for_total(max(share, 1))
+            for shard in census.draw(quotas, np.random.default_rng(job.seed)):
+                centers[role] += [(name, center) for center in shard.centers.tolist()]
     write_json(layout.RunFiles(job.label).held_out, "held-out centres", centers)

@@ -5,27 +5,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from ffnflow import layout
 from ffnflow.errors import UserError
 from ffnflow.geometry import add
-from ffnflow.io.checkpoints import Checkpoints
+from ffnflow.io.checkpoints import MAIN_PART, Checkpoints, evenly_spaced, model_weights
 from ffnflow.io.documents import Arrays, below, prefixed, write_archive, write_json
 from ffnflow.io.models import ModelCard, save_model
 from ffnflow.io.training import Training
 from ffnflow.metrics.counts import Counts
 from ffnflow.models import weights
-from ffnflow.settings.ffn import Thresholds
 from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.settings.stages import MOST_PICTURES
+from ffnflow.settings.training import BackendSettings
 from ffnflow.stages.held_out import read_held_out, score_examples
 from ffnflow.stages.runner import Machine
 from ffnflow.tasks.create import create_task
 from ffnflow.training.devices import claim_device
 from ffnflow.training.examples import Examples
-from ffnflow.training.learner import model_weights
-from ffnflow.training.task import MAIN_PART, Finished, Task
+from ffnflow.training.task import Finished, Task
+from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +31,14 @@ log = logging.getLogger(__name__)
 def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
     files = layout.RunFiles(job.label)
     training = Training.read(files.training)
-    threads = training.run.backend.model_copy(update={"intra_threads": 0})  # no worker shares them
-    claim_device(machine.comm, threads, machine.threads, machine.needs_gpu)
-    task, held_out = create_task(training.run), read_held_out(files.held_out)
+    claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
+    task = create_task(job.run)
+    held_out = read_held_out(files.held_out, training.normalisation, job.run.model.membrane)
     variables = task.parts[MAIN_PART].network.weights
 
     sweep, candidates = [], []
     validation = held_out.get("validation")
-    for step, arrays in _checkpoints(training, job.checkpoints if validation else 1):
+    for step, arrays in _checkpoints(training, job.checkpoints if validation else 1, job.max_step):
         weights.assign(variables, arrays, training.folder)
         finished = score_examples(task, validation, job.batch_size) if validation else []
         result = _pooled(task, finished)
@@ -53,7 +51,8 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
     _, step, arrays, finished = max(candidates, key=lambda candidate: candidate[:2])
     weights.assign(variables, arrays, training.folder)
 
-    roles, pictures = {}, {}
+    roles: dict[str, dict[str, Any]] = {}
+    pictures: Arrays = {}
     for role, examples in held_out.items():
         scored = (
             finished if role == "validation" else score_examples(task, examples, job.batch_size)
@@ -66,14 +65,17 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
     write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
 
 
-def _checkpoints(training: Training, most: int) -> Iterator[tuple[int, Arrays]]:
+def _checkpoints(
+    training: Training, most: int, max_step: int | None
+) -> Iterator[tuple[int, Arrays]]:
     """Evenly spaced among those that were kept, and including the last."""
     checkpoints = Checkpoints(training.folder)
     steps = [step for step in checkpoints.steps() if step <= training.steps]
-    places = np.linspace(len(steps) - 1, 0, min(most, len(steps))).round().astype(int)
-    for place in places[::-1]:
-        if whole := checkpoints.read_if_whole(steps[place], "learner/"):
-            yield steps[place], model_weights(below("learner", whole[1]))
+    if max_step and steps and steps[0] > max_step:
+        raise UserError(f"evaluation.max_step is {max_step}, but the checkpoints kept are {steps}.")
+    for step in evenly_spaced([step for step in steps if step <= (max_step or step)], most):
+        if whole := checkpoints.read_if_whole(step, "learner/"):
+            yield step, model_weights(below("learner", whole[1]))
 
 
 def _pooled(task: Task, finished: Iterable[Finished]) -> dict[str, Any]:
@@ -106,7 +108,7 @@ def _card(training: Training, step: int) -> ModelCard:
     return ModelCard(
         task=run.task,
         model=run.model,
-        thresholds=Thresholds(**run.sampling.model_dump(include=set(Thresholds.model_fields))),
+        thresholds=run.thresholds,
         voxel_size=training.voxel_size,
         normalisation=training.normalisation,
         step=step,

@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 def measure_volume(job: StatisticsJob, machine: Machine) -> None:
     statistics = measure(job.volume)
     statistics.write(layout.statistics(job.label))
+    image = statistics.channels[0]
     log.info(
-        f"{job.label}: mean {statistics.mean:g}, stddev {statistics.stddev:g}, "
+        f"{job.label}: mean {image.mean:g}, stddev {image.stddev:g}, "
         f"{statistics.labelled_voxels:,} labelled voxels."
     )

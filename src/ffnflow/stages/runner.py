@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 
 from ffnflow.comm import Comm, connect
 from ffnflow.errors import InterruptedRun, UserError
+from ffnflow.io.lock import Locked
 from ffnflow.io.outcomes import Outcome
 from ffnflow.settings.jobs import Job
 
@@ -48,7 +49,9 @@ def was_given_gpu() -> bool:
 
 def run_script(job_type: type[Job]) -> None:
     """The entry point of a rule's script."""
-    parser = argparse.ArgumentParser(description=f"Run one job of the rule {job_type.rule}.")
+    parser = argparse.ArgumentParser(
+        description=f"Run one job of the rule {job_type.rule}.", fromfile_prefix_chars="@"
+    )
     parser.add_argument("--ranks", type=int, default=1, help="the MPI world size to insist on")
     parser.add_argument("--threads", type=int, default=1, help="cores for each rank")
     parser.add_argument("--needs-gpu", action="store_true", help="stop if no GPU is visible")
@@ -123,10 +126,10 @@ def guarded(job: Job | None = None) -> Iterator[Comm]:
 
 
 def _outcome_of(error: Exception) -> Outcome:
-    if isinstance(error, UserError):
+    if isinstance(error, UserError) and not isinstance(error, Locked):
         return Outcome("refused", f"Error: {error}")
     if isinstance(error, InterruptedRun):
         return Outcome("progressed" if error.progressed else "stalled", str(error))
-    if isinstance(error, OSError):  # a full disk or a flaky file server, not a bug
+    if isinstance(error, OSError | Locked):  # no bug, and it may pass: a full disk, a lost node
         return Outcome("crashed", f"Error: {error}")
     return Outcome("crashed", "".join(traceback.format_exception(error)))

@@ -1,5 +1,6 @@
 """Trains one run, or continues it."""
 
+import hashlib
 import logging
 import operator
 from collections.abc import Sequence
@@ -10,52 +11,63 @@ from typing import Any
 from ffnflow import layout
 from ffnflow.errors import UserError
 from ffnflow.io.atomic import write_text
+from ffnflow.io.checkpoints import MAIN_PART, checkpoint_of
+from ffnflow.io.documents import Arrays
 from ffnflow.io.manifest import Manifest
-from ffnflow.io.models import Normalisation
-from ffnflow.io.statistics import NormalisedVolume, VolumeStatistics
+from ffnflow.io.models import Normalisation, read_card, read_weights
+from ffnflow.io.statistics import VolumeStatistics
 from ffnflow.io.training import Training
 from ffnflow.settings.jobs import TrainJob
 from ffnflow.stages.checkpoint_folders import choose_folder, lock_training
+from ffnflow.stages.held_out import read_held_out
 from ffnflow.stages.runner import Machine
 from ffnflow.tasks.create import create_task
 from ffnflow.training.devices import claim_device
 from ffnflow.training.examples import Examples
+from ffnflow.training.hooks.validation import Validation
 from ffnflow.training.records import ShardedRecords
-from ffnflow.training.session import CURVE, Session
-from ffnflow.training.task import MAIN_PART
+from ffnflow.training.session import Session
+from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
 
 
 def train_model(job: TrainJob, machine: Machine) -> None:
     run, comm, files = job.run, machine.comm, layout.RunFiles(job.label)
-    device = claim_device(comm, run.backend, machine.threads, machine.needs_gpu)
-    statistics = [VolumeStatistics.read(layout.statistics(name)) for name in job.volumes]
-    manifest = Manifest.read(job.manifest)
-    margin = manifest.rules["margin"]
-    if manifest.volumes != job.volumes or any(map(operator.lt, margin, run.geometry.margin)):
-        raise UserError(
-            f"{job.manifest} was built for the volumes {manifest.volumes} with the margin "
-            f"{margin}, but this run trains on {job.volumes} and needs "
-            f"{list(run.geometry.margin)}. Build the coordinates again."
-        )
-    volumes = {one.source.name: NormalisedVolume(one, len(statistics)) for one in statistics}
-    records = ShardedRecords.of_manifest(job.manifest, cached_shards=2 * run.batch_size + 2)
+    team = form_team(comm, run.backend.server_ranks)
+    device = claim_device(team, run.backend, machine.threads, machine.needs_gpu)
+    inherited = read_card(job.initial_model).normalisation if job.initial_model else None
+    initial = read_weights(job.initial_model) if job.initial_model else None
+    statistics = [
+        VolumeStatistics.read(layout.statistics(name)).seen_by(inherited, run.model.membrane)
+        for name in job.volumes
+    ]
+    normalisation = _normalisation(statistics, inherited)
+    identity = _identity(job, _checked_manifest(job), statistics, initial)
+    examples = Examples(
+        {one.source.name: one.open(len(statistics)) for one in statistics},
+        ShardedRecords.of_manifest(job.manifest, cached_shards=2 * run.batch_size + 2),
+        job.seed,
+    )
+    task = create_task(run, job.seed)
 
     with lock_training(files.folder) if comm.rank == 0 else nullcontext():
-        identity = _identity(job, manifest, statistics)
         folder, planned_steps = comm.ask_chief(
             choose_folder, files.checkpoints, identity, run.steps
         )
-        task = create_task(run, job.seed)
-        session = Session(task, run, folder, planned_steps, comm)
+        session, hooks = Session(task, run, folder, planned_steps, team), []
+        if every := run.records.validation_steps:
+            patches = read_held_out(files.held_out, normalisation, run.model.membrane)["validation"]
+            path, twin = folder / layout.VALIDATION_CURVE, create_task(run)
+            hooks.append(Validation(path, every, twin, patches, session.backend, session.slots))
         log.info(
             f"Training {job.label} in {folder}. Workers: {run.workers} ({device}). "
             f"Backend: {session.backend.name}."
         )
-        now = session.train(Examples(volumes, records, job.seed), machine.stop_request.is_set).now
+        start = checkpoint_of(initial) if initial else None
+        now = session.train(examples, machine.stop_request.is_set, hooks, start).now
         if comm.rank == 0:
-            write_text(files.curve, (folder / CURVE).read_text())
+            write_text(files.curve, (folder / layout.CURVE).read_text())
             Training(
                 run=run,
                 folder=folder,
@@ -67,31 +79,63 @@ def train_model(job: TrainJob, machine: Machine) -> None:
                 device=device,
                 labelled_voxels=sum(one.labelled_voxels for one in statistics),
                 voxel_size=statistics[0].voxel_size,
-                normalisation=_normalisation(statistics),
+                normalisation=normalisation,
             ).write(files.training)
 
 
+def _checked_manifest(job: TrainJob) -> Manifest:
+    """A stage that is run by hand may find coordinates from an older config."""
+    manifest, needed = Manifest.read(job.manifest), job.run.geometry.margin
+    margin = manifest.rules["margin"]
+    if manifest.volumes != job.volumes or any(map(operator.lt, margin, needed)):
+        raise UserError(
+            f"{job.manifest} was built for the volumes {manifest.volumes} with the margin "
+            f"{margin}, but this run trains on {job.volumes} and needs {list(needed)}. "
+            "Build the coordinates again."
+        )
+    return manifest
+
+
 def _identity(
-    job: TrainJob, manifest: Manifest, statistics: Sequence[VolumeStatistics]
+    job: TrainJob,
+    manifest: Manifest,
+    statistics: Sequence[VolumeStatistics],
+    initial: Arrays | None,
 ) -> dict[str, Any]:
     """What decides the weights. Files count by content, never by name or time."""
-    volumes = {}
+    asynchronous = job.run.backend.server_ranks > 0
+    identity = job.run.changed(
+        {
+            **dict.fromkeys(("steps", "records", "init_from"), True),
+            "model": {"adaptive_norm"},
+            "backend": {"intra_threads", "inter_threads"} if asynchronous else True,
+        }
+    )
+    identity |= {"coordinates": {"content": manifest.digest}, "random_seed": job.seed}
+    if initial:
+        content = b"".join(initial[name].tobytes() for name in sorted(initial))
+        identity["init_from"] = {"content": hashlib.sha256(content).hexdigest()}
     for number, one in enumerate(statistics, 1):
         z, y, x = one.voxel_size or (1, 1, 1)
-        volumes[f"volume{number}"] = {
-            "content": one.digest,
-            "mean": one.mean,
-            "stddev": one.stddev,
+        identity[f"volume{number}"] = {
+            "labels": {"content": one.labels_digest},
             "equal_voxel_sides": [z == y, y == x, x == z],  # all that training takes from them
+            **{
+                name: {"content": channel.digest, "mean": channel.mean, "stddev": channel.stddev}
+                for name, channel in zip(("image", "membrane"), one.channels, strict=False)
+            },
         }
-    settings = job.run.changed(exclude={"steps", "records", "backend"})
-    return {**settings, **volumes, "coordinates": {"content": manifest.digest}, "seed": job.seed}
+    return identity
 
 
-def _normalisation(statistics: Sequence[VolumeStatistics]) -> Normalisation:
-    given = {(one.source.mean, one.source.stddev) for one in statistics}
+def _normalisation(
+    statistics: Sequence[VolumeStatistics], inherited: Normalisation | None
+) -> Normalisation:
+    images = [one.channels[0] for one in statistics]
+    given = all(None not in (one.source.mean, one.source.stddev) for one in statistics)
+    fixed = given or (inherited and not inherited.per_volume)
     return Normalisation(
-        mean=fmean(one.mean for one in statistics),
-        stddev=fmean(one.stddev for one in statistics),
-        per_volume=len(given) > 1 or None in given.pop(),
+        mean=fmean(image.mean for image in images),
+        stddev=fmean(image.stddev for image in images),
+        per_volume=not fixed or len({(image.mean, image.stddev) for image in images}) > 1,
     )

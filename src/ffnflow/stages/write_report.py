@@ -45,6 +45,7 @@ def _summary(run: RunResult) -> dict[str, Any]:
         "steps": training.steps,
         "workers": training.run.workers,
         "backend": training.backend,
+        "stopped_early": training.steps < training.run.steps,
         "model_step": run.step,
         "validation": run.scores("validation"),
         "test": run.scores("test"),
@@ -56,10 +57,13 @@ def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str
     volumes = []
     for name, role in job.roles.items():
         measured = VolumeStatistics.read(layout.statistics(name))
-        derived = measured.model_dump(include={"voxel_size", "mean", "stddev"})
+        derived = measured.channels[0].model_dump(exclude={"digest"}) | {
+            "voxel_size": measured.voxel_size
+        }
         volumes.append({**measured.source.changed(), **derived, "role": role})
     settings = {
-        run.name: run.training.run.changed() | {"coordinates": run.manifest.rules} for run in runs
+        run.name: run.training.run.changed() | {"coordinates": run.manifest and run.manifest.rules}
+        for run in runs
     }
     config = Config(volumes=volumes, runs=settings, report=job.settings, **job.sections)  # type: ignore[arg-type]
     return config.model_dump(mode="json", exclude={"allow_cpu": True, "coordinates": {"ranks"}})

@@ -1,21 +1,17 @@
 """How workers share their updates and decisions. Only this module imports Horovod."""
 
-import importlib.util
 import operator
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from ffnflow.comm import Comm
 from ffnflow.errors import UserError
+from ffnflow.io.documents import Arrays
 from ffnflow.metrics.counts import Counts
-from ffnflow.settings.training import RunSettings
 from ffnflow.training.learner import Learner
 from ffnflow.training.task import Update
-
-T = TypeVar("T")
 
 
 class Backend:
@@ -25,21 +21,44 @@ class Backend:
 
     def __init__(self, comm: Comm, learner: Learner) -> None:
         self.comm, self.learner = comm, learner
+        self.step = 0  # updates so far
 
-    def apply(self, update: Update, step: int) -> int:
-        """Returns the number of updates so far."""
-        self.learner.apply(update.part, self._average(update.gradient), step)
-        return step + 1
+    def restore(self, state: Arrays, step: int) -> None:
+        self.learner.restore(state, "The checkpoint")
+        self.step = step
 
-    def sum(self, counts: Counts) -> Counts:
-        return self.comm.combine(counts, operator.add)
+    def admits(self) -> bool:
+        """Whether this worker computes an update now. If so, its weights are current."""
+        return True
+
+    def apply(self, update: Update) -> None:
+        self.learner.apply(update.part, self._average(update.gradient), self.step)
+        self.step += 1
+
+    def poll(self, flags: Sequence[bool]) -> list[bool]:
+        """Like `any`, once a turn. Collectives may follow only a true flag or the last step."""
+        return self.any(flags)
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
         """A decision taken by one rank alone would deadlock the next collective."""
         return (self.comm.sum(np.array(flags, np.int32)) > 0).tolist()
 
-    def gather(self, value: T) -> list[T]:
-        return self.comm.gather(value)
+    def sum(self, counts: Counts) -> Counts:
+        return self.comm.combine(counts, operator.add)
+
+    def state(self) -> Arrays:
+        """Every worker calls this, and rank 0's result is the run's state."""
+        return self._averaged_state(takes_part=True)
+
+    def close(self) -> None:
+        pass
+
+    def _averaged_state(self, takes_part: bool) -> Arrays:
+        """Batch-norm statistics drift apart between workers."""
+        state, workers = self.learner.state(), self.comm.combine(int(takes_part), operator.add)
+        for name in self.learner.statistics():
+            state[name] = self.comm.sum(np.array(state[name] * takes_part)) / workers
+        return state
 
     def _average(self, gradient: tf.Tensor) -> tf.Tensor:
         return gradient
@@ -70,16 +89,8 @@ class HorovodBackend(Backend):
                 f"Horovod sees {hvd.size()} ranks and mpi4py {comm.size}. "
                 "Build both against the same MPI."
             )
-        # Horovod's DistributedOptimizer would silently skip the averaging under Keras 3.
         self._allreduce = hvd.allreduce
 
     def _average(self, gradient: tf.Tensor) -> tf.Tensor:
-        return self._allreduce(gradient, name="gradient")
-
-
-def create_backend(run: RunSettings, comm: Comm, learner: Learner) -> Backend:
-    name = run.backend.name
-    if name == "auto":
-        has_horovod = importlib.util.find_spec("horovod") is not None
-        name = "single" if run.workers == 1 else "horovod" if has_horovod else "mpi"
-    return {"single": Backend, "mpi": MpiBackend, "horovod": HorovodBackend}[name](comm, learner)
+        # Horovod's DistributedOptimizer would silently skip the averaging under Keras 3.
+        return self._allreduce(gradient, name=f"gradient_{len(gradient)}")

@@ -12,6 +12,7 @@ import tensorflow as tf
 from ffnflow.comm import Comm
 from ffnflow.errors import UserError
 from ffnflow.settings.training import BackendSettings
+from ffnflow.training.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +60,12 @@ def _grant() -> str | None:
     return None
 
 
-def claim_device(comm: Comm, settings: BackendSettings, threads: int, needs_gpu: bool) -> str:
+def claim_device(team: Team, settings: BackendSettings, threads: int, needs_gpu: bool) -> str:
     """Returns what the rank computes on, for the records."""
-    gpus = tf.config.list_physical_devices("GPU")
+    comm, gpus = team.peers, tf.config.list_physical_devices("GPU")
+    if team.serves:
+        gpus, needs_gpu = [], False
+        tf.config.set_visible_devices([], "GPU")
     views = comm.allgather((socket.gethostname(), visible_gpus(len(gpus))))
     for rank, grant in enumerate(comm.gather(_grant())):
         if grant:
@@ -77,7 +81,7 @@ def claim_device(comm: Comm, settings: BackendSettings, threads: int, needs_gpu:
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(settings.inter_threads or int(not gpus))
     if index is None:
-        _keep_to_own_cores(comm, threads)
+        _keep_to_own_cores(team.world, threads)
         return f"CPU, {threads} thread{'s' * (threads > 1)}"
     tf.config.set_visible_devices(gpus[index], "GPU")
     tf.config.experimental.set_memory_growth(gpus[index], True)

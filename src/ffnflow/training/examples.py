@@ -46,6 +46,7 @@ class Slots:
     batch_size: int
     worker: int = 0
     workers: int = 1
+    first: int = 0  # the example that slot 0 starts with
 
     @property
     def total(self) -> int:
@@ -53,7 +54,8 @@ class Slots:
 
     @property
     def mine(self) -> range:
-        return range(self.worker * self.batch_size, (self.worker + 1) * self.batch_size)
+        start = self.first + self.worker * self.batch_size
+        return range(start, start + self.batch_size)
 
 
 class Prefetcher(Generic[T]):

@@ -1,18 +1,22 @@
 """Turns gradients into new weights: clipping, the optimiser, and the weights' moving average."""
 
-import math
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from ffnflow.errors import UserError
+from ffnflow.io.checkpoints import MAIN_PART
 from ffnflow.io.documents import Arrays, below, prefixed
 from ffnflow.models import weights
 from ffnflow.settings.training import OptimizerSettings
 from ffnflow.training.schedule import Schedule
-from ffnflow.training.task import MAIN_PART, Part
+from ffnflow.training.task import Part, flatten, split
+
+log = logging.getLogger(__name__)
 
 
 def _optimizer(settings: OptimizerSettings) -> keras.optimizers.Optimizer:
@@ -40,63 +44,103 @@ def clip(gradients: list[tf.Tensor], settings: OptimizerSettings) -> list[tf.Ten
     return gradients
 
 
+def check_finite(finite: bool, step: int) -> None:
+    if not finite:
+        raise UserError(
+            f"The loss, a gradient or a weight is not finite at step {step + 1}. The checkpoints "
+            "are intact. Lower optimizer.learning_rate, or check `mean` and `stddev`."
+        )
+
+
 class _PartLearner:
-    def __init__(self, part: Part) -> None:
-        self.part, self.variables = part, part.network.trainable_variables
+    def __init__(self, part: Part, share: slice | None) -> None:
+        self.part, self._is_server = part, share is not None
+        self.variables = part.variables[share or slice(None)]
         self.optimizer = _optimizer(part.optimizer)
         self.optimizer.build(self.variables)
         averaged = self.variables if part.optimizer.average_decay else []
         self.averages = {variable.path: tf.Variable(variable.value) for variable in averaged}
         self.apply = tf.function(self._apply, autograph=False)
-
-    def split(self, vector: tf.Tensor) -> list[tf.Tensor]:
-        shapes = [variable.shape for variable in self.variables]
-        pieces = tf.split(vector, [math.prod(shape) for shape in shapes])
-        return [tf.reshape(piece, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        self.clipped_shares = tf.function(self._clipped_shares, autograph=False)
+        self.load_share = tf.function(self._load_share, autograph=False)
 
     def _apply(self, gradient: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-        settings = self.part.optimizer
-        self.optimizer.learning_rate.assign(settings.learning_rate * factor)
-        self.optimizer.apply(clip(self.split(gradient), settings), self.variables)
+        settings, gradients = self.part.optimizer, split(gradient, self.variables)
+        if gradients:
+            self.optimizer.learning_rate.assign(settings.learning_rate * factor)
+            clipped = gradients if self._is_server else clip(gradients, settings)
+            self.optimizer.apply(clipped, self.variables)
         # A short memory at first, so that the random start is soon forgotten.
         updates = tf.cast(self.optimizer.iterations.value, tf.float32)
-        decay = tf.minimum(settings.average_decay, updates / (updates + 9))
+        decay = tf.minimum(updates / (updates + 9), settings.average_decay)
         for average, variable in zip(self.averages.values(), self.variables, strict=False):
             average.assign_add((1 - decay) * (variable.value - average))
         return tf.reduce_all(tf.math.is_finite(gradient))
 
-    def state(self) -> Arrays:
-        slots = {f"{i}": np.array(slot.numpy()) for i, slot in enumerate(self.optimizer.variables)}
+    def _clipped_shares(self, gradient: tf.Tensor, count: int) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        gradients = split(gradient, self.variables)
+        clipped = gradients and clip(gradients, self.part.optimizer)
+        shares = [flatten(clipped[share::count]) for share in range(count)]
+        return tf.reduce_all(tf.math.is_finite(gradient)), shares
+
+    def _load_share(self, vector: tf.Tensor, share: int, count: int) -> None:
+        variables = self.variables[share::count]
+        for variable, value in zip(variables, split(vector, variables), strict=True):
+            variable.assign(value)
+
+    def _extras(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the weights."""
+        network = self.part.network
+        kept = {weight.path for weight in network.weights}
         return {
-            **prefixed("weights", weights.values(self.part.network.weights)),
-            **prefixed("average", {name: value.numpy() for name, value in self.averages.items()}),
-            **prefixed("optimizer", slots),
+            **{f"average/{path}": average for path, average in self.averages.items()},
+            **{f"optimizer/{slot.name}": slot for slot in self.optimizer.variables},
+            # Dropout's generators are told apart by their order, as their names are not unique.
+            **{
+                f"random/{i}": v
+                for i, v in enumerate(v for v in network.variables if v.path not in kept)
+            },
         }
 
+    def state(self) -> Arrays:
+        held = self.variables if self._is_server else self.part.network.weights
+        extras = {name: np.array(value.numpy()) for name, value in self._extras().items()}
+        if self._is_server:  # dropout runs on the workers
+            extras = {
+                name: value for name, value in extras.items() if not name.startswith("random/")
+            }
+        return prefixed("weights", weights.values(held)) | extras
+
     def restore(self, state: Arrays, source: object) -> None:
+        """A saved model brings weights alone. What it lacks starts afresh."""
         weights.assign(self.part.network.weights, below("weights", state), source)
-        for name, average in self.averages.items():
-            average.assign(state[f"average/{name}"])
-        for i, slot in enumerate(self.optimizer.variables):
-            slot.assign(state[f"optimizer/{i}"])
+        for variable, average in zip(self.variables, self.averages.values(), strict=False):
+            average.assign(variable.value)
+        extras = self._extras()
+        for name in extras.keys() & state.keys():
+            extras[name].assign(state[name])
+        if (
+            below("optimizer", state)
+            and below("optimizer", extras).keys() - below("optimizer", state).keys()
+        ):
+            log.warning(f"{source} was trained with another optimiser. This one starts afresh.")
 
 
 class Learner:
-    def __init__(self, parts: Mapping[str, Part], schedule: Schedule) -> None:
+    """On a parameter server, `share` picks the variables that it keeps."""
+
+    def __init__(
+        self, parts: Mapping[str, Part], schedule: Schedule, share: slice | None = None
+    ) -> None:
         self.schedule = schedule
-        self._parts = {name: _PartLearner(part) for name, part in parts.items()}
+        self._parts = {name: _PartLearner(part, share) for name, part in parts.items()}
 
     def rate(self, step: int) -> float:
         return self._parts[MAIN_PART].part.optimizer.learning_rate * self.schedule.factor(step)
 
     def apply(self, part: str, gradient: tf.Tensor, step: int) -> None:
-        if not self._parts[part].apply(
-            gradient, tf.constant(self.schedule.factor(step), "float32")
-        ):
-            raise UserError(
-                f"The loss or its gradient is not finite at step {step + 1}. The checkpoints "
-                "are intact. Lower optimizer.learning_rate, or check `mean` and `stddev`."
-            )
+        factor = tf.constant(self.schedule.factor(step), "float32")
+        check_finite(self._parts[part].apply(gradient, factor), step)
 
     def state(self) -> Arrays:
         states = (prefixed(name, part.state()) for name, part in self._parts.items())
@@ -104,9 +148,32 @@ class Learner:
 
     def restore(self, state: Arrays, source: object) -> None:
         for name, part in self._parts.items():
-            part.restore(below(name, state), source)
+            if name == MAIN_PART or below(name, state):
+                part.restore(below(name, state), source)
 
+    def statistics(self) -> Sequence[str]:
+        """The names in `state` of what each worker gathers by itself, as batch norm does."""
+        return [
+            f"{name}/weights/{weight.path}"
+            for name, part in self._parts.items()
+            for weight in part.part.network.non_trainable_weights
+            if "float" in weight.dtype
+        ]
 
-def model_weights(state: Arrays) -> Arrays:
-    """The weights to evaluate and save, out of a learner's state: the averaged ones, if kept."""
-    return below(f"{MAIN_PART}/weights", state) | below(f"{MAIN_PART}/average", state)
+    def clipped_shares(
+        self, part: str, gradient: tf.Tensor, count: int, step: int
+    ) -> list[np.ndarray]:
+        """A worker's gradient, cut up for `count` servers. Only it can clip by the whole norm."""
+        finite, shares = self._parts[part].clipped_shares(gradient, count)
+        check_finite(finite, step)
+        return [share.numpy() for share in shares]
+
+    def share_of_weights(self) -> dict[str, np.ndarray]:
+        return {
+            name: flatten([variable.value for variable in part.variables]).numpy()
+            for name, part in self._parts.items()
+        }
+
+    def load_share(self, vectors: Mapping[str, np.ndarray], share: int, count: int) -> None:
+        for name, vector in vectors.items():
+            self._parts[name].load_share(vector, share, count)

@@ -16,7 +16,7 @@ class Mark:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Mark":
-        return Mark(data["step"], data["seconds"], Counts(data["totals"]))
+        return Mark(data["step"], data.get("seconds", 0.0), Counts(data.get("totals", {})))
 
 
 @dataclass
@@ -34,5 +34,8 @@ class Progress:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Progress":
-        last_calls = {name: Mark.from_json(mark) for name, mark in data["last_calls"].items()}
-        return Progress(Mark.from_json(data), last_calls, data["stopped_early"])
+        """A model to start from has a step alone."""
+        last_calls = {
+            name: Mark.from_json(mark) for name, mark in data.get("last_calls", {}).items()
+        }
+        return Progress(Mark.from_json(data), last_calls, data.get("stopped_early", False))

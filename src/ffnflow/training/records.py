@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from ffnflow.errors import UserError
+from ffnflow.errors import UserError, raise_if_passing
 from ffnflow.geometry import Vec3, vec3
 from ffnflow.io.manifest import Manifest
 
@@ -33,7 +33,8 @@ def read_shard(path: Path) -> tuple[list[str], np.ndarray, np.ndarray]:
                 numbers = [names.setdefault(name.decode(), len(names)) for name in found.numpy()]
                 volumes.append(np.array(numbers, np.int32)[which.numpy()])
                 centers.append(parsed["center"].numpy()[:, ::-1].astype(np.int32))
-    except (OSError, tf.errors.OpError) as error:
+    except (OSError, tf.errors.DataLossError, tf.errors.InvalidArgumentError) as error:
+        raise_if_passing(error)
         cause = getattr(error, "strerror", None) or "it is truncated, or holds no coordinates"
         raise UserError(f"Cannot read {path}: {cause}. Build the coordinates again.") from None
     return list(names), np.concatenate(volumes), np.concatenate(centers)

@@ -1,75 +1,121 @@
 """Puts the parts of the loop together for one run."""
 
+import importlib.util
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ffnflow.comm import Comm
+from ffnflow import layout
 from ffnflow.errors import InterruptedRun
 from ffnflow.io.atomic import remove_partial_files
-from ffnflow.io.checkpoints import Checkpoints
+from ffnflow.io.checkpoints import Checkpoint, Checkpoints
 from ffnflow.settings.training import RunSettings
 from ffnflow.training import loop
-from ffnflow.training.backends import create_backend
+from ffnflow.training.backends import Backend, HorovodBackend, MpiBackend
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.hooks.base import Hook
-from ffnflow.training.hooks.curve import Curve, StepTable
+from ffnflow.training.hooks.curve import Curve
+from ffnflow.training.hooks.early_stop import EarlyStopper
 from ffnflow.training.hooks.saving import Saver, resume
 from ffnflow.training.hooks.status import StatusLine
 from ffnflow.training.hooks.summaries import Summaries
+from ffnflow.training.hooks.timing import Profiler, TimingLog
 from ffnflow.training.learner import Learner
+from ffnflow.training.parameter_server import ParameterServerBackend, Server
 from ffnflow.training.progress import Progress
 from ffnflow.training.schedule import Schedule
 from ffnflow.training.task import Task
+from ffnflow.training.team import Team
 
 log = logging.getLogger(__name__)
 
-CURVE = "curve.csv"
+
+def _create_backend(run: RunSettings, team: Team, learner: Learner) -> Backend:
+    name = run.backend.name
+    if name == "parameter_server":
+        return ParameterServerBackend(team, learner, run)
+    if name == "auto":
+        has_horovod = importlib.util.find_spec("horovod") is not None
+        name = "single" if run.workers == 1 else "horovod" if has_horovod else "mpi"
+    backends = {"single": Backend, "mpi": MpiBackend, "horovod": HorovodBackend}
+    return backends[name](team.peers, learner)
 
 
 class Session:
     """Trains in `folder`, from its newest checkpoint if it has one."""
 
     def __init__(
-        self, task: Task, run: RunSettings, folder: Path, planned_steps: int, comm: Comm
+        self, task: Task, run: RunSettings, folder: Path, planned_steps: int, team: Team
     ) -> None:
-        self._task, self._run, self._folder, self._comm = task, run, folder, comm
+        self._task, self._run, self._folder, self._team = task, run, folder, team
+        self.slots = Slots(run.batch_size, team.peers.rank, run.workers)
         schedule = Schedule(run.schedule, run.workers, run.batch_size, planned_steps)
-        self.learner = Learner(task.parts, schedule)
-        self.backend = create_backend(run, comm, self.learner)
+        share = slice(team.peers.rank, None, team.peers.size) if team.serves else None
+        self.backend = _create_backend(run, team, Learner(task.parts, schedule, share))
 
     def train(
-        self, examples: Examples, interrupted: Callable[[], bool], extra_hooks: Sequence[Hook] = ()
+        self,
+        examples: Examples,
+        interrupted: Callable[[], bool],
+        extra_hooks: Sequence[Hook] = (),
+        initial: Checkpoint | None = None,
     ) -> Progress:
-        run, comm, records = self._run, self._comm, self._run.records
-        slots = Slots(run.batch_size, comm.rank, run.workers)
-        checkpoints, curve = Checkpoints(self._folder), StepTable(self._folder / CURVE)
-        hooks = [
-            *extra_hooks,
-            Curve(curve, self.learner, records.curve_steps),
-            StatusLine(run.steps, records.progress_seconds),
-            Summaries(self._folder / "tensorboard", self.learner, records),
-            Saver(checkpoints, self.backend, records),
-        ]
-        with closing(self._task.stream(examples, slots, training=True)) as stream:
-            progress = resume(checkpoints, comm, self.learner, stream, slots)
-            first_step = progress.now.step
-            if comm.rank == 0:
-                remove_partial_files(self._folder)
-                curve.cut_back(first_step)
-            self._warn_if_past_decay()
-            loop.train(self._task, stream, self.backend, hooks, progress, run.steps, interrupted)
-        if progress.now.step < run.steps and not progress.stopped_early:
+        """`initial` is where a folder without checkpoints starts. Only rank 0 needs it."""
+        steps, result = self._run.steps, (0, Progress())
+        if self._team.serves:
+            Server(self.backend.learner, steps).serve(self._team)
+        else:
+            result = self._work(examples, interrupted, self._hooks(extra_hooks), initial)
+        first_step, progress = self._team.world.broadcast(result)
+        if progress.now.step < steps and not progress.stopped_early:
             raise InterruptedRun(
-                f"Stopped on a signal at step {progress.now.step} of {run.steps}. "
+                f"Stopped on a signal at step {progress.now.step} of {steps}. "
                 "The same command continues from there.",
                 progressed=progress.now.step > first_step,
             )
         return progress
 
+    def _work(
+        self,
+        examples: Examples,
+        interrupted: Callable[[], bool],
+        hooks: Sequence[Hook],
+        initial: Checkpoint | None,
+    ) -> tuple[int, Progress]:
+        task, backend = self._task, self.backend
+        progress, slots, in_flight = resume(Checkpoints(self._folder), initial, backend, self.slots)
+        first_step = progress.now.step
+        if backend.comm.rank == 0:
+            remove_partial_files(self._folder)
+            for hook in hooks:
+                hook.cut_back(first_step)
+        self._warn_if_past_decay()
+        with closing(task.stream(examples, slots, training=True)) as stream:
+            if in_flight:
+                stream.restore(in_flight)
+            loop.train(task, stream, backend, hooks, progress, self._run.steps, interrupted)
+        backend.close()
+        return first_step, progress
+
+    def _hooks(self, extra: Sequence[Hook]) -> list[Hook]:
+        run, folder, learner = self._run, self._folder, self.backend.learner
+        records, tensorboard = run.records, folder / "tensorboard"
+        hooks = [
+            # First, so that the others know when a step is the last.
+            run.schedule.early_stop and EarlyStopper(run.schedule.early_stop),
+            *extra,
+            records.profile_steps and Profiler(tensorboard, *records.profile_steps),
+            Curve(folder / layout.CURVE, learner, records.curve_steps),
+            StatusLine(run.steps, records.progress_seconds),
+            Summaries(tensorboard, learner, records),
+            TimingLog(folder / "timing.csv", run),
+            Saver(Checkpoints(folder), self.backend, records),
+        ]
+        return [hook for hook in hooks if hook]
+
     def _warn_if_past_decay(self) -> None:
-        schedule = self.learner.schedule
+        schedule = self.backend.learner.schedule
         if schedule.settings.decay == "cosine" and self._run.steps > schedule.decay_steps:
             log.warning(
                 f"The cosine decay ends at step {schedule.decay_steps}, and later steps use a "

@@ -1,6 +1,7 @@
 """What the loop needs from a task."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +14,16 @@ from ffnflow.metrics.counts import Counts
 from ffnflow.settings.training import OptimizerSettings
 from ffnflow.training.examples import Examples, Slots
 
-MAIN_PART = "network"  # the part that is evaluated and saved as the model
+
+def flatten(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.concat([tf.zeros(0), *(tf.reshape(tensor, [-1]) for tensor in tensors)], 0)
+
+
+def split(vector: tf.Tensor, variables: Sequence[Any]) -> list[tf.Tensor]:
+    """The inverse of `flatten`. Elements beyond the last variable are dropped."""
+    sizes = [math.prod(variable.shape) for variable in variables]
+    pieces = tf.split(vector, [*sizes, vector.shape[0] - sum(sizes)])
+    return [tf.reshape(piece, v.shape) for piece, v in zip(pieces, variables, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -23,13 +33,19 @@ class Part:
     network: keras.Model
     optimizer: OptimizerSettings
 
+    @property
+    def variables(self) -> list[Any]:
+        """Those that the optimiser changes."""
+        return self.network.trainable_variables if self.optimizer.trainable == "all" else []
+
     def gradient(self, tape: tf.GradientTape, loss: tf.Tensor) -> tf.Tensor:
-        """All gradients as one vector, which ranks exchange in one message."""
-        variables = [variable.value for variable in self.network.trainable_variables]
-        gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
-        vector = tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], 0)
-        # NaN survives averaging, so every rank learns that one rank's loss was not finite.
-        return tf.where(tf.math.is_finite(loss), vector, np.nan)
+        """All gradients as one vector, which ranks exchange in one message.
+
+        The loss is its last element, so every rank learns if one rank's is not finite.
+        """
+        variables = [variable.value for variable in self.variables]
+        gradients = variables and tape.gradient(loss, variables, unconnected_gradients="zero")
+        return flatten([*gradients, loss])
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class Finished:
 
 class Stream(Protocol):
     @property
-    def finished(self) -> Sequence[Finished]:
+    def finished(self) -> MutableSequence[Finished]:
         """The latest examples in training, and all of them in evaluation."""
 
     def next(self) -> Any | None:
@@ -61,7 +77,7 @@ class Stream(Protocol):
         """Take the outputs for the last batch, and count the examples that they complete."""
 
     def state(self) -> list[Arrays]:
-        """What each slot has consumed, never what was prefetched."""
+        """What each slot has consumed, never what was prefetched. Each has an `index`."""
 
     def restore(self, state: list[Arrays]) -> None: ...
 

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from ffnflow.io.checkpoints import MAIN_PART
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import patch_scores
 from ffnflow.models.ffn import build_network
+from ffnflow.models.losses import mask_loss
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.tasks.ffn.stream import Batch, CanvasStream
 from ffnflow.training.examples import Examples, Slots
-from ffnflow.training.task import MAIN_PART, Part, Update
+from ffnflow.training.task import Part, Update
 
 
 class FfnTask:
@@ -24,7 +26,7 @@ class FfnTask:
         self._learn = tf.function(self._loss_and_gradient, autograph=False)
         # The batch shrinks as an evaluation runs out of examples.
         self._predict = tf.function(
-            lambda *inputs: self._network(list(inputs), training=False),
+            lambda *inputs: self._network(list(inputs), training=run.model.adaptive_norm),
             input_signature=[tf.TensorSpec(given.shape) for given in self._network.inputs],
             autograph=False,
         )
@@ -33,7 +35,7 @@ class FfnTask:
         return CanvasStream(self._run, examples, slots, training)
 
     def gradients(self, batch: Batch, step: int) -> Update:
-        loss, gradient, logits = self._learn(*batch)
+        loss, gradient, logits = self._learn(*batch, tf.constant(step, "float32"))
         return Update(MAIN_PART, gradient, Counts(loss_sum=float(loss), losses=1), logits.numpy())
 
     def forward(self, batch: Batch) -> np.ndarray:
@@ -45,10 +47,20 @@ class FfnTask:
     def merit(self, scores: Mapping[str, float]) -> tuple[float, ...]:
         return scores["f1"], -scores["patch_loss"]
 
+    def _loss(
+        self, logits: tf.Tensor, target: tf.Tensor, weights: tf.Tensor, step: tf.Tensor
+    ) -> tf.Tensor:
+        return mask_loss(self._run.loss, logits, target, weights, step)
+
     def _loss_and_gradient(
-        self, image: tf.Tensor, canvas: tf.Tensor, target: tf.Tensor, weights: tf.Tensor
+        self,
+        image: tf.Tensor,
+        canvas: tf.Tensor,
+        target: tf.Tensor,
+        weights: tf.Tensor,
+        step: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         with tf.GradientTape() as tape:
             logits = self._network([image, canvas], training=True)
-            loss = tf.reduce_mean(weights * tf.nn.sigmoid_cross_entropy_with_logits(target, logits))
+            loss = self._loss(logits, target, weights, step)
         return loss, self.parts[MAIN_PART].gradient(tape, loss), logits

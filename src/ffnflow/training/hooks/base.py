@@ -14,9 +14,10 @@ class View:
 
     task: Task
     stream: Stream
-    update: Update  # this rank's latest
+    update: Update | None  # this rank's latest
     progress: Progress
     since: Mark  # the hook's previous call
+    is_last: bool  # no step follows in this process
 
     @property
     def step(self) -> int:
@@ -60,6 +61,13 @@ class Hook:
         last, every = self.last_call(progress), self._every_steps
         by_steps = every > 0 and step // every > last.step // every
         return by_steps or 0 < self._every_seconds <= seconds - last.seconds
+
+    def is_ready(self, view: View) -> bool:
+        """False leaves the hook due, and its counts growing. Every rank must answer alike."""
+        return True
+
+    def cut_back(self, step: int) -> None:
+        """On rank 0, before training goes on from `step`: drop what will be written again."""
 
     def __call__(self, view: View) -> bool | None:
         """Return True to end the run here."""

@@ -1,17 +1,19 @@
 """Saving the whole state of a run, and resuming from it."""
 
 import logging
+from collections import defaultdict
+from dataclasses import replace
 
-from ffnflow.comm import Comm
-from ffnflow.io.checkpoints import Checkpoints
+import numpy as np
+
+from ffnflow.io.checkpoints import Checkpoint, Checkpoints
 from ffnflow.io.documents import Arrays, below, prefixed
 from ffnflow.settings.training import RecordSettings
 from ffnflow.training.backends import Backend
 from ffnflow.training.examples import Slots
 from ffnflow.training.hooks.base import Hook, View
-from ffnflow.training.learner import Learner
+from ffnflow.training.learner import check_finite
 from ffnflow.training.progress import Progress
-from ffnflow.training.task import Stream
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +31,12 @@ class Saver(Hook):
         self._checkpoints, self._backend, self._records = checkpoints, backend, records
 
     def __call__(self, view: View) -> None:
-        slots = [slot for worker in self._backend.gather(view.stream.state()) for slot in worker]
-        if self._backend.comm.rank != 0:
+        comm, arrays = self._backend.comm, prefixed("learner", self._backend.state())
+        slots = [slot for worker in comm.gather(view.stream.state()) for slot in worker]
+        if comm.rank != 0:
             return
-        arrays = prefixed("learner", self._backend.learner.state())
+        # The gradient is checked at each step, but a finite one can still overflow a weight.
+        check_finite(all(np.isfinite(array).all() for array in arrays.values()), view.step - 1)
         for number, slot in enumerate(slots):
             arrays |= prefixed(f"slots/{number}", slot)
         self._checkpoints.save(view.progress.to_json(), arrays)
@@ -40,23 +44,29 @@ class Saver(Hook):
 
 
 def resume(
-    checkpoints: Checkpoints, comm: Comm, learner: Learner, stream: Stream, slots: Slots
-) -> Progress:
-    """Rank 0 reads the newest whole checkpoint, if there is one, and every rank follows it."""
-    progress, state = Progress(), {}
-    shares: list[list[Arrays]] = [[] for _ in range(comm.size)]
-    if comm.rank == 0:
-        state = learner.state()
-        if newest := checkpoints.newest():
-            header, arrays = newest
-            progress, state = Progress.from_json(header), below("learner", arrays)
-            for name, array in below("slots", arrays).items():
-                number, key = name.split("/", 1)
-                worker, slot = divmod(int(number), slots.batch_size)
-                shares[worker] = shares[worker] or [{} for _ in range(slots.batch_size)]
-                shares[worker][slot][key] = array
+    checkpoints: Checkpoints, initial: Checkpoint | None, backend: Backend, slots: Slots
+) -> tuple[Progress, Slots, list[Arrays]]:
+    """Rank 0 reads the newest whole checkpoint, and every rank follows it.
+
+    Returns the progress, this worker's slots, and the examples that were in flight in them.
+    """
+    comm, progress = backend.comm, Progress()
+    saved: dict[int, Arrays] = defaultdict(dict)
+    if comm.rank == 0 and (start := checkpoints.newest() or initial):
+        header, arrays = start
+        progress = Progress.from_json(header)
+        source = "The model to start from" if start is initial else checkpoints.folder
+        backend.learner.restore(below("learner", arrays), source)
+        for name, array in below("slots", arrays).items():
+            number, key = name.split("/", 1)
+            saved[int(number)][key] = array
+        if progress.now.step:
             log.info(f"Resuming from step {progress.now.step}.")
-    learner.restore(comm.broadcast(state), checkpoints.folder)
-    if share := comm.scatter(shares):
-        stream.restore(share)
-    return comm.broadcast(progress)
+    # With another global batch, as `compat train` allows, the stream goes on past those examples.
+    first = max((int(slot["index"]) + 1 for slot in saved.values()), default=0)
+    kept = [saved[number] for number in range(slots.total)] if len(saved) == slots.total else []
+    size = slots.batch_size
+    in_flight = comm.scatter([kept[worker * size :][:size] for worker in range(comm.size)])
+    progress, first, state = comm.broadcast((progress, first, backend.learner.state()))
+    backend.restore(state, progress.now.step)
+    return progress, replace(slots, first=first), in_flight

@@ -1,4 +1,4 @@
-"""TensorBoard scalars and slice images."""
+"""TensorBoard scalars, slice images and histograms."""
 
 import functools
 from pathlib import Path
@@ -9,6 +9,7 @@ import tensorflow as tf
 from ffnflow.settings.training import RecordSettings
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.learner import Learner
+from ffnflow.training.task import split
 
 
 class Summaries(Hook):
@@ -16,7 +17,7 @@ class Summaries(Hook):
 
     def __init__(self, folder: Path, learner: Learner, records: RecordSettings) -> None:
         super().__init__(records.summary_steps, records.summary_seconds)
-        self._folder, self._learner = folder, learner
+        self._folder, self._learner, self._histograms = folder, learner, records.histograms
 
     @functools.cached_property
     def _writer(self) -> tf.summary.SummaryWriter:
@@ -39,4 +40,10 @@ class Summaries(Hook):
             for plane in examples[0].pictures if examples else ():
                 panels = np.stack([np.hstack(list(one.pictures[plane])) for one in examples])
                 tf.summary.image(f"final_{plane}", panels[..., None], max_outputs=len(panels))
+            if self._histograms and view.update:
+                variables = view.task.parts[view.update.part].variables
+                gradients = split(view.update.gradient, variables)
+                for variable, gradient in zip(variables, gradients, strict=True):
+                    tf.summary.histogram(f"weights/{variable.path}", variable.value)
+                    tf.summary.histogram(f"gradients/{variable.path}", gradient)
         self._writer.flush()

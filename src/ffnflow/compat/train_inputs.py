@@ -1,0 +1,102 @@
+"""Opens what the trainer's flags name: volumes, coordinate files and checkpoints."""
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from ffnflow.compat.checkpoint import read_checkpoint
+from ffnflow.compat.flags import named_volumes
+from ffnflow.compat.train_flags import TrainFlags
+from ffnflow.errors import UserError
+from ffnflow.geometry import Vec3, show
+from ffnflow.io.checkpoints import Checkpoint, checkpoint_of
+from ffnflow.io.documents import read_archive
+from ffnflow.io.models import read_card, read_weights
+from ffnflow.io.statistics import NormalisedVolume, Scale
+from ffnflow.settings.volumes import Membrane, VolumeSource
+from ffnflow.training.records import read_shard
+
+
+def open_volumes(flags: TrainFlags) -> dict[str, NormalisedVolume]:
+    images = named_volumes("data_volumes", flags.data_volumes)
+    labels = named_volumes("label_volumes", flags.label_volumes)
+    if images.keys() != labels.keys():
+        raise UserError(f"--data_volumes names {list(images)}, but --label_volumes {list(labels)}.")
+    scales, volumes = _scales(flags, list(images)), {}
+    for name, image in images.items():
+        # Unchecked, because the original tools allow any name.
+        source = VolumeSource.model_construct(
+            name=name,
+            image=f"{image}[0]" if flags.with_membrane else image,
+            labels=labels[name],
+            membrane=Membrane(path=f"{image}[1]") if flags.with_membrane else None,
+        )
+        volumes[name] = NormalisedVolume(
+            source, [scales[name]] * (1 + flags.with_membrane), len(images)
+        )
+    return volumes
+
+
+def _scales(flags: TrainFlags, names: list[str]) -> dict[str, Scale]:
+    scales = {}
+    if flags.image_mean is not None and flags.image_stddev:
+        scales = dict.fromkeys(names, Scale(mean=flags.image_mean, stddev=flags.image_stddev))
+    for entry in flags.image_offset_scale_map:
+        try:
+            name, mean, stddev = entry.split(":")
+            scales[name] = Scale(mean=float(mean), stddev=float(stddev))
+        except ValueError:
+            raise UserError(
+                f"--image_offset_scale_map: found {entry!r}; write name:128:33."
+            ) from None
+    if missing := [name for name in names if name not in scales]:
+        raise UserError(
+            f"Give --image_mean and --image_stddev, or --image_offset_scale_map for {missing}."
+        )
+    return scales
+
+
+def survey_coordinates(
+    pattern: str, volumes: Mapping[str, NormalisedVolume], margin: Vec3
+) -> dict[Path, int]:
+    """Count each file's records, and make sure that the volumes have room for them all."""
+    pattern = os.path.expanduser(pattern)
+    found = [pattern] if os.path.isfile(pattern) else glob.glob(pattern) or glob.glob(f"{pattern}*")
+    counts = {}
+    for path in sorted(Path(name) for name in found if os.path.isfile(name)):
+        names, which, centers = read_shard(path)
+        if set(names) - volumes.keys():
+            raise UserError(
+                f"{path} names the volumes {names}, but the flags give {list(volumes)}."
+            )
+        for number, name in enumerate(names):
+            room, mine = volumes[name].image_box.shrink(margin), centers[which == number]
+            outside = mine[((mine < room.start) | (mine >= np.array(room.stop))).any(axis=1)]
+            if len(outside):
+                raise UserError(
+                    f"{path}: {len(outside)} centres, such as z,y,x {outside[0].tolist()}, are too "
+                    f"near the border of {name!r} ({show(volumes[name].image_box.shape)}). Build "
+                    f"them with --margin {','.join(map(str, margin))}."
+                )
+        counts[path] = len(centers)
+    if not any(counts.values()):
+        raise UserError(f"--train_coords: {pattern!r} is no file, prefix or glob with records.")
+    return counts
+
+
+def read_start(name: str | None, folder: Path) -> Checkpoint | None:
+    """What `--load_from_ckpt` names, or else what the original trainer left in the folder."""
+    if name is None:
+        latest = tf.train.latest_checkpoint(str(folder))
+        return checkpoint_of(*read_checkpoint(latest)) if latest else None
+    path = Path(name).expanduser()
+    if path.suffix == ".npz":
+        header, arrays = read_archive(path, "checkpoint", "learner/")
+        return {"step": header["step"]}, arrays
+    if path.is_dir():
+        return checkpoint_of(read_weights(path), read_card(path).step)
+    return checkpoint_of(*read_checkpoint(name))

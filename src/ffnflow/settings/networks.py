@@ -1,0 +1,111 @@
+"""The `model` of an FFN run."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, PositiveInt, Tag
+
+from ffnflow.errors import suggest
+from ffnflow.settings.base import Extent, OddSize, Settings
+
+Activation = Literal["relu", "leaky_relu"]
+CanvasInput = Literal["logit", "tanh"]
+
+
+class Network(Settings):
+    # These may change while the weights stay.
+    adjustable: ClassVar[set[str]] = {"fov", "deltas", "canvas_fov", "output_fov", "adaptive_norm"}
+
+    fov: OddSize | None = None
+    """The field of view. Default: 33 on each axis, but 17 or 9 along thick sections."""
+    deltas: Extent | None = None
+    """The length of a move. Default: a quarter of the output, rounded down."""
+    canvas_fov: OddSize | None = None
+    """The part of the canvas that the network reads. Default: `fov`."""
+    output_fov: OddSize | None = None
+    """The part of the canvas that it updates. Default: `canvas_fov`."""
+    membrane: bool = False
+    """Read each volume's `membrane` as a second channel of the image."""
+    adaptive_norm: bool = False
+    """In evaluation, batch norm uses each batch's own statistics in place of the stored ones."""
+
+
+class BuiltInNetwork(Network):
+    depth: PositiveInt = 12
+    """Blocks of two convolutions."""
+    features: PositiveInt = 32
+    """Channels of each convolution."""
+    activation: Activation = "relu"
+    """The leaky slope is 0.1."""
+    canvas_input: CanvasInput = "logit"
+    """Whether the network reads the canvas as it is, or as tanh(logit / 2)."""
+    norm: Literal["none", "batch", "instance"] = "none"
+    """Normalise at the entry of each residual block, and before the last activation."""
+
+
+class StandardNetwork(BuiltInNetwork):
+    """The published stack of residual blocks."""
+
+    network: Literal["standard"] = "standard"
+    """`standard`, `multiscale`, `tracer`, or the import path of your own function."""
+
+
+class MultiscaleNetwork(BuiltInNetwork):
+    """`network: multiscale`, a small residual U-Net. It has the keys above, with these changes."""
+
+    network: Literal["multiscale"]
+    depth: PositiveInt = 2
+    """Residual blocks at the coarsest level."""
+    features: PositiveInt = 8
+    """Channels at full size. They double at each of the two coarser levels."""
+    activation: Activation = "leaky_relu"
+    """The leaky slope is 0.1."""
+    canvas_input: CanvasInput = "tanh"
+    """Whether the network reads the canvas as it is, or as tanh(logit / 2)."""
+
+
+class TracerNetwork(BuiltInNetwork):
+    """`network: tracer`, the standard stack in 2-D. It has the same keys, with these changes."""
+
+    network: Literal["tracer"]
+    fov: OddSize | None = (1, 49, 49)
+    """One section deep."""
+    deltas: Extent | None = (0, 8, 8)
+    """The length of a move."""
+    depth: PositiveInt = 9
+    """Blocks of two convolutions."""
+    attention_block: PositiveInt | None = None
+    """The residual block, from 1 to depth − 1, that self-attention replaces."""
+
+
+class CustomNetwork(Network):
+    """Your own network. It has the keys from `fov` to `adaptive_norm`, and these."""
+
+    network: Annotated[str, Field(pattern=r"^\w+(\.\w+)*[.:]\w+$")]
+    """`module:function`. [Training](training.md#your-own-network) shows one."""
+    arguments: dict[str, JsonValue] = {}
+    """Keyword arguments for the function."""
+
+
+def _network_name(value: Any) -> str:
+    given = value.get("network") if isinstance(value, dict) else getattr(value, "network", None)
+    name = str(given or "standard")
+    return "custom" if "." in name or ":" in name else name
+
+
+def _check_network(value: Any) -> Any:
+    known = ("standard", "multiscale", "tracer")
+    if (name := _network_name(value)) not in (*known, "custom"):
+        raise ValueError(
+            f"unknown network {name!r}. {suggest(name, known)} Or give module:function"
+        )
+    return value
+
+
+AnyNetwork = Annotated[
+    Annotated[StandardNetwork, Tag("<standard>")]
+    | Annotated[MultiscaleNetwork, Tag("<multiscale>")]
+    | Annotated[TracerNetwork, Tag("<tracer>")]
+    | Annotated[CustomNetwork, Tag("<custom>")],
+    Discriminator(lambda value: f"<{_network_name(value)}>"),
+    BeforeValidator(_check_network),
+]

@@ -1,0 +1,65 @@
+"""An FFN that also learns to fool a discriminator. The two take turns."""
+
+import tensorflow as tf
+
+from ffnflow.metrics.counts import Counts, ratio
+from ffnflow.models.discriminators import build_discriminator
+from ffnflow.models.losses import cross_entropy, probabilities
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.tasks.ffn.stream import Batch
+from ffnflow.tasks.ffn.task import FfnTask
+from ffnflow.training.task import Part, Update
+
+ADVERSARY = "adversary"
+
+
+class AdversarialTask(FfnTask):
+    def __init__(self, run: FfnRun, seed: int) -> None:
+        super().__init__(run)
+        assert run.loss.adversary
+        self._settings, self._seed = run.loss.adversary, seed % 2**31
+        patchgan, spectral = "patchgan" in run.loss.name, self._settings.spectral_normalization
+        self._discriminator = build_discriminator(run.geometry.output_fov, patchgan, spectral)
+        self.parts[ADVERSARY] = Part(self._discriminator, self._settings.optimizer_settings)
+        self._learn_to_tell = tf.function(self._adversary_loss_and_gradient, autograph=False)
+
+    def gradients(self, batch: Batch, step: int) -> Update:
+        if not self._settings.trains_at(step):
+            return super().gradients(batch, step)
+        loss, gradient = self._learn_to_tell(*batch, tf.constant(step))
+        counts = Counts(adversary_loss_sum=float(loss), adversary_losses=1)
+        return Update(ADVERSARY, gradient, counts, outputs=None)  # the canvas stays as it is
+
+    def scores(self, counts: Counts) -> dict[str, float]:
+        adversary_loss = ratio(counts["adversary_loss_sum"], counts["adversary_losses"])
+        return {**super().scores(counts), "adversary_loss": adversary_loss}
+
+    def _loss(
+        self, logits: tf.Tensor, target: tf.Tensor, weights: tf.Tensor, step: tf.Tensor
+    ) -> tf.Tensor:
+        verdicts = self._discriminator(probabilities(logits, target, weights), training=False)
+        fooling = cross_entropy(verdicts, tf.ones_like(verdicts), 1.0)
+        if not self._run.loss.name.endswith("_sce"):
+            return fooling
+        return cross_entropy(logits, target, weights) + self._run.loss.weight * fooling
+
+    def _adversary_loss_and_gradient(
+        self,
+        image: tf.Tensor,
+        canvas: tf.Tensor,
+        target: tf.Tensor,
+        weights: tf.Tensor,
+        step: tf.Tensor,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        settings = self._settings
+        predicted = probabilities(self._network([image, canvas], training=False), target, weights)
+        with tf.GradientTape() as tape:
+            # One batch, so that batch norm cannot tell the two kinds by their statistics.
+            verdicts = self._discriminator(tf.concat([target, predicted], 0), training=True)
+            real, fake = tf.split(verdicts, 2)
+            labels = tf.ones_like(real)
+            if settings.smooth_labels:
+                spread = settings.label_mean, settings.label_stddev
+                labels = tf.random.stateless_normal(real.shape, [self._seed, step], *spread)
+            loss = cross_entropy(real, labels, 1.0) + cross_entropy(fake, tf.zeros_like(fake), 1.0)
+        return loss, self.parts[ADVERSARY].gradient(tape, loss)

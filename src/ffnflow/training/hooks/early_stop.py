@@ -1,0 +1,28 @@
+"""Ends a run whose training patches have become good enough."""
+
+import logging
+
+from ffnflow.settings.training import EarlyStop
+from ffnflow.training.hooks.base import Hook, View
+
+log = logging.getLogger(__name__)
+
+
+class EarlyStopper(Hook):
+    name = "early_stop"
+
+    def __init__(self, settings: EarlyStop) -> None:
+        super().__init__(settings.every_steps)
+        self.at_end, self._settings = False, settings
+
+    def is_ready(self, view: View) -> bool:
+        return view.counts["patches"] >= self._settings.min_patches
+
+    def __call__(self, view: View) -> bool:
+        precision, recall = view.scores["precision"], view.scores["recall"]
+        if enough := min(precision, recall) > self._settings.score:
+            log.info(
+                f"Stopping early at step {view.step}, with precision {precision:.3f} and "
+                f"recall {recall:.3f} on the training patches."
+            )
+        return enough

@@ -1,0 +1,33 @@
+"""Hooks that add a line to a file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ffnflow.io.atomic import write_text
+from ffnflow.training.hooks.base import Hook
+
+
+class TableHook(Hook):
+    """Writes CSV whose first column is the step."""
+
+    def __init__(self, path: Path, every_steps: int) -> None:
+        super().__init__(every_steps)
+        self.path = path
+
+    def cut_back(self, step: int) -> None:
+        lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
+        whole = [line for line in lines if line.endswith("\n")]  # a kill may have torn the last
+        write_text(self.path, "".join(line for line in whole if self._step_of(line) <= step))
+
+    def append(self, step: int, values: Mapping[str, float]) -> None:
+        cells = [
+            str(value) if isinstance(value, int) else f"{value:.6g}" for value in values.values()
+        ]
+        with self.path.open("a") as file:
+            if file.tell() == 0:
+                print("step", *values, sep=",", file=file)
+            print(step, *cells, sep=",", file=file)
+
+    def _step_of(self, line: str) -> int:
+        first = line.split(",")[0]
+        return int(first) if first.isdigit() else 0
