@@ -33,6 +33,7 @@ from ffnflow.training.team import Team, form_team
 log = logging.getLogger(__name__)
 
 _LOG_STEPS, _VALIDATION_WINDOW = 20, 500
+_TOPUP_START = "topup_start"
 
 
 def main(arguments: Sequence[str], machine: Machine) -> None:
@@ -61,9 +62,15 @@ def _train(
     comm, folder = machine.comm, flags.folder(run)
     initial = comm.ask_chief(train_inputs.read_start, flags.load_from_ckpt, folder)
     if flags.topup_mode:
-        header, _ = _found(comm.ask_chief(Checkpoints(folder).newest) or initial, folder)
         more = flags.eval_steps or 15_000 // run.batch_size
-        run = run.model_copy(update={"steps": header["step"] + more})
+        records = run.records.model_copy(update={"keep_recent": None})
+        start = comm.ask_chief(_start_of_topup, folder, initial)
+        run = run.model_copy(update={"steps": start + more, "records": records})
+    elif initial and initial[0]["step"] >= run.steps and not Checkpoints(folder).steps():
+        raise UserError(
+            f"The checkpoint to start from is at step {initial[0]['step']}, and --max_steps ends "
+            f"the training at step {run.steps}. Raise --max_steps."
+        )
     session = Session(create_task(run), run, folder, run.steps, team)
     rate = run.optimizer.learning_rate * session.backend.learner.schedule.scale
     log.info(
@@ -77,10 +84,19 @@ def _train(
         write_text(folder / f"flags.{int(time.time())}", yaml.safe_dump(settings, sort_keys=False))
     hooks = [train_records.LearningCurve(folder)]
     totals = session.train(examples, machine.stop_request.is_set, hooks, initial).now.totals
+    if flags.topup_mode:
+        (folder / _TOPUP_START).unlink(missing_ok=True)
     if flags.do_benchmark_test and comm.rank == 0:
         train_records.append_timing(
             flags.timelog, flags.max_steps, run.batch_size, comm.size, totals
         )
+
+
+def _start_of_topup(folder: Path, initial: Checkpoint | None) -> int:
+    """Noted until the top-up ends, so that a requeued job does not add a whole one."""
+    if not (note := folder / _TOPUP_START).exists():
+        write_text(note, str(_found(Checkpoints(folder).newest() or initial, folder)[0]["step"]))
+    return int(note.read_text())
 
 
 def _evaluate(flags: TrainFlags, run: FfnRun, examples: Examples, comm: Comm) -> None:
