@@ -18,6 +18,7 @@ include: "workflow/rules/partitions.smk"
 include: "workflow/rules/coordinates.smk"
 include: "workflow/rules/training.smk"
 include: "workflow/rules/evaluation.smk"
+include: "workflow/rules/prediction.smk"
 include: "workflow/rules/report.smk"
 
 
@@ -25,3 +26,4 @@ rule all:
     default_target: True
     input:
         layout.REPORT,
+        PREDICTIONS,

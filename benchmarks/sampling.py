@@ -3,22 +3,10 @@
 usage: python benchmarks/sampling.py data/fib25/training_sample2.h5
 """
 
-import os
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-FFNFLOW = Path(sys.executable).with_name("ffnflow")
-
-
-def measure(*command: object) -> tuple[float, float]:
-    """CPU seconds and peak MB."""
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {command}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+from measure import FFNFLOW, measure
 
 
 def main(volume: str) -> None:
@@ -36,12 +24,12 @@ def main(volume: str) -> None:
             ],
         }
         reading = f"import h5py; h5py.File({volume!r})['labels'][:]"
-        yardstick, _ = min(measure(sys.executable, "-c", reading) for _ in range(3))
+        yardstick = min(measure(sys.executable, "-c", reading) for _ in range(3)).cpu_seconds
         print(f"Starting Python and reading the labels: {yardstick:.2f} CPU-s\n")
         print(f"{'command':20}{'CPU-s':>8}{'× reading':>12}{'peak MB':>10}")
         for name, flags in stages.items():
             measure(FFNFLOW, "compat", name, *flags)  # Numba compiles once for an installation
-            seconds, peak = sorted(measure(FFNFLOW, "compat", name, *flags) for _ in range(3))[1]
+            seconds, _, peak = sorted(measure(FFNFLOW, "compat", name, *flags) for _ in range(3))[1]
             print(f"{name:20}{seconds:8.2f}{seconds / yardstick:12.1f}{peak:10.0f}")
 
 

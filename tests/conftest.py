@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, Project, write_volume
+from support import ROOT, Project, blobs, write_volume
 
 from ffnflow.sampling.phantom import packed_neurites
 
@@ -42,6 +42,20 @@ def neurites(tmp_path_factory):
     """A small EM-like file with `raw` and `labels`."""
     raw, labels = packed_neurites((56, 36, 40), np.random.default_rng(1))
     return write_volume(tmp_path_factory.mktemp("data") / "neurites.h5", raw=raw, labels=labels)
+
+
+@pytest.fixture(scope="session")
+def tissue(tmp_path_factory):
+    """`raw` and its three `classes`, of the neurites' shape. Each class has its own brightness."""
+    rng = np.random.default_rng(2)
+    classes = blobs(rng, (56, 36, 40), [0, 0, 1, 2], np.uint8)
+    raw = rng.normal(np.array([120, 60, 180])[classes], 10).clip(0, 255).astype(np.uint8)
+    return write_volume(tmp_path_factory.mktemp("data") / "tissue.h5", raw=raw, classes=classes)
+
+
+@pytest.fixture
+def masks(project, tissue):
+    return project.with_mask_run(tissue)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 import yaml
 
 from ffnflow.comm import Comm
@@ -24,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 PREPARE = ("measure_volume", "compute_partitions", "build_coordinates", "choose_held_out")
 TINY_MODEL = {"fov": [7, 9, 9], "deltas": [1, 2, 2], "depth": 2, "features": 4}
+TINY_UNET = {"network": "unet_2d", "num_classes": 3, "fov": [1, 12, 16], "encoder": [[6], [6]]}
 
 
 def write_volume(path, resolution=(10, 10, 10), **arrays):
@@ -75,6 +78,26 @@ def wait_for(condition, what, process=None, seconds=150):
     return result
 
 
+@contextlib.contextmanager
+def browse(path):
+    """The page in Chromium. It must load every picture, offline and without a complaint."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on PATH.")
+    problems, requests = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        assert min(page.evaluate("[...document.images].map(image => image.naturalWidth)")) > 0
+        yield page
+    assert problems == []
+    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+
+
 def planned_rules(dry_run):
     return set(re.findall(r"^(?:local)?rule (\w+):$", dry_run, re.MULTILINE)) - {"all"}
 
@@ -118,6 +141,13 @@ class Project:
 
     def set_run(self, name="tiny", **changes):
         return self.set(**{f"runs__{name}__{path}": value for path, value in changes.items()})
+
+    def with_mask_run(self, volume, **changes):
+        """`tiny` becomes a mask run, on the `classes` of this file."""
+        for row in self.config["volumes"]:
+            row.update(image=f"{volume}:raw", labels=f"{volume}:classes")
+        run = {"task": "mask", "steps": 12, "batch_size": 2, "model": {**TINY_UNET}}
+        return self.set(runs__tiny=run).set_run(**changes)
 
     def write(self):
         (self.folder / "config.yaml").write_text(yaml.safe_dump(self.config, sort_keys=False))

@@ -8,6 +8,7 @@ from support import ROOT, assert_same_arrays, ffnflow, write_volume
 from ffnflow.comm import Comm
 from ffnflow.compat import train
 from ffnflow.compat.train_flags import TrainFlags
+from ffnflow.compat.train_mask import MaskFlags
 from ffnflow.errors import UserError
 from ffnflow.io.checkpoints import Checkpoints
 from ffnflow.io.documents import below
@@ -257,4 +258,11 @@ def test_under_mpiexec_the_steps_are_divided_and_the_rate_multiplied(job):
 
 def test_the_docs_map_every_flag():
     page = (ROOT / "docs/original-tools.md").read_text()
-    assert [flag for flag in TrainFlags.model_fields if f"`{flag}`" not in page] == []
+    flags = [*TrainFlags.model_fields, *MaskFlags.model_fields]
+    assert [flag for flag in flags if f"`{flag}`" not in page] == []
+
+
+def test_a_start_beyond_max_steps_is_refused(job):
+    call(max_steps=3)
+    with pytest.raises(UserError, match="at step 3.*Raise --max_steps"):
+        call(max_steps=2, train_dir="new", load_from_ckpt=Checkpoints(job).path(3))

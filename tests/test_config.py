@@ -24,7 +24,7 @@ from ffnflow.settings.reference import generated_files
         ({"runs__tiny__model__fov": [7, 9]}, "three numbers"),
         ({"runs__tiny__model__deltas": [4, 2, 2]}, r"model.deltas.*at most \[3, 4, 4\]"),
         ({"runs__tiny__steps": "many"}, "runs.tiny.steps: found 'many'"),
-        ({"runs__tiny__task": "fnn"}, "runs.tiny.task: found 'fnn'.*'ffn'"),
+        ({"runs__tiny__task": "fnn"}, "runs.tiny: task: found 'fnn'.*'ffn'"),
         ({"runs__tiny__augment__permute": ["z", "x"]}, "augment.permute: the axes z, x differ"),
         ({"runs__tiny__sampling__move_threshold": 0.99}, "at most init_activation"),
         ({"runs__tiny__workers": 2, "runs__tiny__backend__name": "single"}, "cannot run 2 workers"),
@@ -153,3 +153,8 @@ def test_shipped_configs_are_valid(path):
 def test_the_schema_and_the_reference_page_are_current():
     for name, text in generated_files().items():
         assert (ROOT / name).read_text() == text, "Run `make reference`."
+
+
+def test_a_worker_that_would_never_start_is_a_warning(project):
+    project.set_run(workers=3, backend={"name": "parameter_server", "start_delay": 6})
+    assert any("ends before its last worker starts" in line for line in project.plan().warnings)

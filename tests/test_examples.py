@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({path.stem for path in EXAMPLES.glob("*.yaml")} - {"fib25_ffn"})
+    "name", sorted({path.stem for path in EXAMPLES.glob("*.yaml")} - {"fib25_ffn", "vnc_mask"})
 )
 def test_example(folder, name):
     project = Project(folder, "")

@@ -157,7 +157,7 @@ def test_a_users_network_is_imported_only_when_the_config_names_it(project):
 
     shutil.copytree(project.path("model"), project.folder / "downloaded")
     project.set(runs={"again": {"steps": 0, "init_from": "downloaded"}})
-    with pytest.raises(UserError, match="only the config may name code"):
+    with pytest.raises(UserError, match="a data file may not name code"):
         project.plan()
     project.set_run("again", model={"network": model["network"]}).do(
         "choose_held_out", "adopt_model", "evaluate_model"

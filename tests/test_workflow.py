@@ -8,7 +8,7 @@ import sys
 
 import pandas as pd
 import pytest
-from support import BIN, PREPARE, ROOT, Project, ffnflow, planned_rules, run
+from support import BIN, PREPARE, ROOT, Project, browse, ffnflow, planned_rules, run
 
 TITLE = "<script>alert('x')</script> $(touch hacked) {run}"
 
@@ -58,24 +58,11 @@ def test_the_outputs_of_a_whole_run(finished):
 
 
 def test_the_report_loads_in_a_browser(finished):
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on PATH.")
-    problems, requests = [], []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(address := (finished.folder / "results/report.html").as_uri())
-        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == 2 + 2 * 4 * 3 and min(widths) > 0
+    with browse(finished.folder / "results/report.html") as page:
+        assert page.locator("img").count() == 2 + 2 * 4 * 3
         assert page.inner_text("h1") == TITLE
         verdict = page.inner_text(".verdict")
         assert "undertrained" in verdict and "Calling every voxel the object" in verdict
-    assert problems == []
-    assert [url for url in requests if not url.startswith("data:")] == [address]
 
 
 REPORT = {"write_report"}

@@ -1,7 +1,8 @@
 # Where each rule runs, and what each of its ranks gets. To change a value, use `rules` in site.yaml.
 #
 # Memory for the job's input is added to `memory_mb`. Without `minutes`, a job gets the site's
-# whole time limit. The number of ranks is `coordinates.ranks`, or a run's `workers`.
+# whole time limit. The number of ranks is `coordinates.ranks`, a run's `workers`, or
+# `segmentation.ranks`.
 
 make_example: {place: login}
 measure_volume: {place: cpu, cores: 1, memory_mb: 800, minutes: 60}
@@ -11,4 +12,5 @@ choose_held_out: {place: login}
 adopt_model: {place: login}
 train_model: {place: gpu, cores: 2, memory_mb: 2900}
 evaluate_model: {place: gpu, cores: 2, memory_mb: 2900, minutes: 120}
+predict_volume: {place: gpu, cores: 2, memory_mb: 2000}
 write_report: {place: login}

@@ -27,6 +27,10 @@ def half(size: Vec3) -> Vec3:
     return size[0] // 2, size[1] // 2, size[2] // 2
 
 
+def round_up(size: Vec3, step: Vec3) -> Vec3:
+    return vec3(n + -n % unit for n, unit in zip(size, step, strict=True))
+
+
 def show(size: Iterable[float]) -> str:
     return "×".join(f"{n:g}" for n in size)
 
@@ -44,7 +48,9 @@ class Box:
 
     @staticmethod
     def around(center: Vec3, size: Vec3) -> "Box":
-        return Box.of_shape(size).shift(add(center, negate(half(size))))
+        """An even size has one voxel more after the centre than before it."""
+        before = vec3((n - 1) // 2 for n in size)
+        return Box.of_shape(size).shift(add(center, negate(before)))
 
     @property
     def shape(self) -> Vec3:
@@ -126,3 +132,48 @@ class FfnGeometry:
         """Two axes can be swapped if their entries are equal. Unknown voxels count as cubic."""
         sizes = self.fov, self.canvas_fov, self.output_fov, self.deltas
         return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))
+
+
+@dataclass(frozen=True)
+class Window:
+    """What one pass of a network reads, and the middle of that which it predicts."""
+
+    input: Vec3
+    output: Vec3
+
+    @property
+    def _before(self) -> Vec3:
+        return half(add(self.input, negate(self.output)))
+
+    @property
+    def middle(self) -> tuple[slice, ...]:
+        """The output's place in the input."""
+        return Box.of_shape(self.output).shift(self._before).slices
+
+    def input_for(self, box: Box) -> Box:
+        shape = add(box.shape, add(self.input, negate(self.output)))
+        return Box.of_shape(shape).shift(add(box.start, negate(self._before)))
+
+
+@dataclass(frozen=True)
+class MaskGeometry:
+    fov: Vec3
+    label_size: Vec3
+    rotates: bool
+
+    @property
+    def patch(self) -> Vec3:
+        """What an example reads. Its middle is that of the FOV."""
+        z, y, x = self.fov
+        if not self.rotates:
+            return self.fov
+        diagonal = math.ceil(math.hypot(y - 1, x - 1)) + 1
+        return z, diagonal + (diagonal - y) % 2, diagonal + (diagonal - x) % 2
+
+    @property
+    def margin(self) -> Vec3:
+        """An even size overhangs by one voxel at the far side, which is mirrored."""
+        return vec3((size - 1) // 2 for size in self.patch)
+
+    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
+        return list(zip(self.fov, self.label_size, voxel_size or (1, 1, 1), strict=True))

@@ -7,10 +7,13 @@ LOCK = RESULTS / "workflow.lock"
 REPORT = RESULTS / "report.html"
 SUMMARY = RESULTS / "summary.json"
 TABLES = RESULTS / "tables"
+PREDICTIONS = RESULTS / "predictions"
 
 # In a folder of checkpoints.
 CURVE = "curve.csv"
 VALIDATION_CURVE = "validation.csv"
+
+JOURNALS = "done-*"  # in an unfinished prediction
 
 EXAMPLE_SHAPES = {
     "train": (80, 88, 96),
@@ -36,6 +39,15 @@ def partitions(label: str) -> Path:
 
 def manifest(key: str) -> Path:
     return RESULTS / "coordinates" / key / "manifest.json"
+
+
+def prediction(label: str) -> Path:
+    """The label is `<run>/<volume>`."""
+    return PREDICTIONS / f"{label}.zarr"
+
+
+def unfinished(prediction: Path) -> Path:
+    return prediction.with_name(f".{prediction.name}.unfinished")
 
 
 class RunFiles:

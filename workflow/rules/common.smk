@@ -30,6 +30,7 @@ with without_traceback():
 
 PLACE = slurm.Cluster(SITE, CONFIG.allow_cpu, logger.warning) if SITE else OneMachine()
 RUN = layout.RunFiles("{run}")
+PREDICTIONS = list(map(layout.prediction, PLAN.labels("predict_volume")))
 
 workflow.localrules(*PLACE.login_rules)
 
@@ -66,6 +67,7 @@ wildcard_constraints:
     partition=any_label("compute_partitions"),
     geometry=any_label("build_coordinates"),
     run=any_label("evaluate_model"),
+    prediction=any_label("predict_volume"),
 
 
 def inputs(rule):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffnflow.geometry import Vec3, vec3
+from ffnflow.settings.training import Augment
 
 
 def axis_orders(axes: Sequence[int], kinds: Sequence[Hashable]) -> list[Vec3]:
@@ -28,10 +29,11 @@ class Orientation:
 
     @staticmethod
     def draw(
-        rng: np.random.Generator, orders: Sequence[Vec3], reflect: Sequence[int]
+        rng: np.random.Generator, augment: Augment, kinds: Sequence[Hashable]
     ) -> "Orientation":
+        orders = axis_orders(range(3) if augment.permute is None else augment.permute, kinds)
         order = orders[int(rng.integers(len(orders)))]
-        return Orientation(order, tuple(axis for axis in reflect if rng.random() < 0.5))
+        return Orientation(order, tuple(axis for axis in augment.reflect if rng.random() < 0.5))
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         """A view of a z,y,x array, which may have channels after those axes."""

@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ffnflow import layout
 from ffnflow.comm import Comm
@@ -16,7 +16,10 @@ from ffnflow.errors import UserError, suggest
 from ffnflow.planning.launch import mpiexec
 from ffnflow.planning.plan import Plan
 from ffnflow.planning.snakemake import RESTART_VARIABLE
+from ffnflow.settings.base import explained
 from ffnflow.settings.config import Config, parse_config, read_yaml
+from ffnflow.settings.stages import PredictionSettings
+from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages import checkpoint_folders
 from ffnflow.stages.runner import Machine, import_tensorflow, run_job, share_of_cores, was_given_gpu
 
@@ -39,11 +42,16 @@ STAGES = {
     "evaluate": Stage(
         "Choose, save and score a run's model.", (*_BEFORE_A_NETWORK, "evaluate_model")
     ),
+    "predict": Stage(
+        "Apply mask models, alone or under mpiexec: those of a config, or one to one image.",
+        ("predict_volume",),
+    ),
     "report": Stage("Write the report, summary.json and the tables.", ("write_report",)),
 }
-COMPAT_TOOLS = ("compute_partitions", "build_coordinates", "train")
+COMPAT_TOOLS = ("compute_partitions", "build_coordinates", "train", "train_mask")
 _CHOOSES_CORES = ("-c", "-j", "-e", "--cores", "--jobs", "--executor", "--profile")
 _RULES_OF_A_RUN = ("choose_held_out", "adopt_model", "train_model", "evaluate_model")
+_RULES_OF_VOLUMES = ("measure_volume", "compute_partitions", "build_coordinates")
 
 
 def _load(path: Path | None) -> Config:
@@ -93,6 +101,8 @@ def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm
         if run is None and len(config.runs) > 1:
             raise UserError(f"Choose a run with --run: {', '.join(config.runs)}.")
         run = _check_run(run or next(iter(config.runs)), config)
+    if name == "predict" and not plan.labels("predict_volume"):
+        raise UserError("Nothing to predict: that takes a mask run, and a volume of role predict.")
     trains = name == "train" and run in plan.labels("train_model")
     if trains and (ranks := plan.job("train_model", str(run)).ranks) != comm.size:
         raise UserError(
@@ -106,13 +116,43 @@ def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm
         for label in plan.labels(rule):
             if rule in _RULES_OF_A_RUN and label != run:
                 continue
+            if name == "predict" and run and not label.startswith(f"{_check_run(run, config)}/"):
+                continue
             planned = plan.job(rule, label)
-            if missing := [file for file in planned.inputs if not file.exists()]:
+            missing = next((file for file in planned.inputs if not file.exists()), None)
+            if not missing:
+                run_job(planned.job, machine)
+            elif rule in _RULES_OF_VOLUMES and any(map(config.links, config.volumes)):
+                log.info(f"{rule} {label} is left for later: it waits for {missing}.")
+            else:
                 raise UserError(
-                    f"{missing[0]} does not exist yet. The stages run in this order: "
+                    f"{missing} does not exist yet. The stages run in this order: "
                     f"{', '.join(STAGES)}."
                 )
-            run_job(planned.job, machine)
+
+
+def predict(arguments: argparse.Namespace, comm: Comm) -> None:
+    def given(*keys: str) -> dict[str, Any]:
+        return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+
+    of_volume = given("box", "mean", "stddev", "voxel_size")
+    of_tiles = given("tile", "context", "probabilities", "blank_variance")
+    if len(arguments.paths) <= 1 and not (of_volume or of_tiles or arguments.network):
+        config = Path(*arguments.paths) if arguments.paths else None
+        return run_stage("predict", config, arguments.run, False, comm)
+    if len(arguments.paths) != 3 or arguments.run:
+        raise UserError("Give `CONFIG [--run RUN]`, or `MODEL IMAGE OUT` with the other options.")
+    model, image, output = arguments.paths
+    with explained("predict"):
+        source = VolumeSource(name="image", image=image, **of_volume)
+        settings = PredictionSettings(**of_tiles)
+    machine = Machine(comm, share_of_cores(comm), was_given_gpu())
+    machine.listen_for_stop()
+    import_tensorflow()
+    from ffnflow.stages.predict_volume import predict
+
+    model, output = Path(model).expanduser(), Path(output).expanduser().absolute()
+    return predict(model, source, output, settings, arguments.network, machine)
 
 
 def import_checkpoint(arguments: argparse.Namespace) -> None:
@@ -127,7 +167,7 @@ def import_checkpoint(arguments: argparse.Namespace) -> None:
 
 
 def run_compat(tool: str, flags: Sequence[str], comm: Comm) -> None:
-    if tool == "train":
+    if tool.startswith("train"):
         import_tensorflow()
     importlib.import_module(f"ffnflow.compat.{tool}").main(
         flags, Machine(comm, share_of_cores(comm))

@@ -11,9 +11,24 @@ from ffnflow.stages.runner import guarded
 _CONFIG_HELP = "a YAML config (default: the embedded example)"
 
 
+def _add_predict_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="*", help="IMAGE is path:dataset. OUT is a Zarr folder, or an .h5 file")
+    add("--run", help="with CONFIG: only this run")
+    add("--box", metavar="Z0:Z1,Y0:Y1,X0:X1", help="only this part of the image")
+    add("--tile", metavar="Z,Y,X", help="what is predicted at a time; it sets the memory")
+    add("--context", metavar="Z,Y,X", help="read around a tile (default: enough for no seams)")
+    add("--probabilities", action="store_const", const=True, help="write these too")
+    add("--blank-variance", metavar="V", help="tiles with at most this variance become class 0")
+    add("--mean", help="of the image (default: the model's)")
+    add("--stddev")
+    add("--voxel-size", metavar="Z,Y,X", help="in nm (default: the image's attribute)")
+    add("--network", metavar="MODULE:FUNCTION", help="allow the model to import this")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "ffnflow", description="Train and evaluate flood-filling networks.", allow_abbrev=False
+        "ffnflow", description="Train and evaluate networks for connectomics.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"ffnflow {ffnflow.__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -42,6 +57,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     for name, stage in commands.STAGES.items():
+        if name == "predict":
+            usage = "ffnflow predict CONFIG [--run RUN] | MODEL IMAGE OUT [options]"
+            _add_predict_options(command(name, stage.summary, usage=usage))
+            continue
         by_hand = command(name, stage.summary)
         by_hand.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help=_CONFIG_HELP)
         by_hand.set_defaults(run=None, restart=False)
@@ -78,6 +97,8 @@ def main() -> None:
                 sys.exit(commands.run_workflow(others, arguments.restart))
             case "import-checkpoint":
                 commands.import_checkpoint(arguments)
+            case "predict":
+                commands.predict(arguments, comm)
             case "compat":
                 commands.run_compat(arguments.tool, arguments.flags, comm)
             case stage:

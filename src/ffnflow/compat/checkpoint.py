@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 
 from ffnflow.errors import UserError
 from ffnflow.io.documents import Arrays
-from ffnflow.io.models import ModelCard, Normalisation, save_model
+from ffnflow.io.models import FfnCard, Normalisation, save_model
 from ffnflow.models import weights
 from ffnflow.models.ffn import build_network
 from ffnflow.settings.base import Extent, Nanometres, OddSize, Settings, explained
@@ -70,7 +70,7 @@ def import_checkpoint(prefix: str, folder: Path, options: dict[str, Any]) -> Non
     )
     network = build_network(model, FfnRun(model=model).geometry)
     weights.assign(network.weights, arrays, prefix)  # to prove that they fit
-    card = ModelCard(
+    card = FfnCard(
         task="ffn",
         model=model,
         thresholds=Thresholds(),

@@ -20,23 +20,35 @@ from ffnflow.io.statistics import NormalisedVolume, Scale
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.training.records import read_shard
 
+_NEEDED = ("data_volumes", "label_volumes")
+
+
+def match(flags: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """For each volume's name, its reference in each of these lists. Empty ones are left out."""
+    lists = {
+        flag: named_volumes(flag, text) for flag, text in flags.items() if text or flag in _NEEDED
+    }
+    (first, images), *others = lists.items()
+    for flag, named in others:
+        if named.keys() != images.keys():
+            raise UserError(f"--{first} names {list(images)}, but --{flag} {list(named)}.")
+    return {name: {flag: named[name] for flag, named in lists.items()} for name in images}
+
 
 def open_volumes(flags: TrainFlags) -> dict[str, NormalisedVolume]:
-    images = named_volumes("data_volumes", flags.data_volumes)
-    labels = named_volumes("label_volumes", flags.label_volumes)
-    if images.keys() != labels.keys():
-        raise UserError(f"--data_volumes names {list(images)}, but --label_volumes {list(labels)}.")
-    scales, volumes = _scales(flags, list(images)), {}
-    for name, image in images.items():
+    named = match(flags.model_dump(include=set(_NEEDED)))
+    scales, volumes = _scales(flags, list(named)), {}
+    for name, references in named.items():
+        image = references["data_volumes"]
         # Unchecked, because the original tools allow any name.
         source = VolumeSource.model_construct(
             name=name,
             image=f"{image}[0]" if flags.with_membrane else image,
-            labels=labels[name],
+            labels=references["label_volumes"],
             membrane=Membrane(path=f"{image}[1]") if flags.with_membrane else None,
         )
         volumes[name] = NormalisedVolume(
-            source, [scales[name]] * (1 + flags.with_membrane), len(images)
+            source, [scales[name]] * (1 + flags.with_membrane), len(named)
         )
     return volumes
 
@@ -84,7 +96,7 @@ def survey_coordinates(
                 )
         counts[path] = len(centers)
     if not any(counts.values()):
-        raise UserError(f"--train_coords: {pattern!r} is no file, prefix or glob with records.")
+        raise UserError(f"Coordinates: {pattern!r} is no file, prefix or glob with records.")
     return counts
 
 

@@ -1,5 +1,6 @@
 """Writes that a reader sees whole or not at all."""
 
+import glob
 import os
 import shutil
 import uuid
@@ -51,7 +52,7 @@ def write_text(path: Path, text: str) -> None:
             partial.write_bytes(content)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Clear up after a killed writer. Nobody else may be writing to the folder."""
-    for partial in folder.glob(f".*{_PARTIAL}"):
+def remove_partial_files(folder: Path, name: str = "") -> None:
+    """Clear up after a killed writer of the folder, or of one name. No other may be at work."""
+    for partial in folder.glob(f".{glob.escape(name) or '*'}.{'?' * 8}{_PARTIAL}"):
         partial.unlink()

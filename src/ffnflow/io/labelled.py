@@ -6,7 +6,7 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
-from ffnflow.io.volumes import DEFAULT_CACHE_BYTES, Volume, open_volume
+from ffnflow.io.volumes import DEFAULT_CACHE_BYTES, Volume, open_volume, read_padded
 from ffnflow.settings.volumes import VolumeSource
 
 
@@ -25,6 +25,16 @@ def check_labels(labels: Volume) -> Volume:
             "Check that image and labels are not swapped, or save the labels as uint64."
         )
     return labels
+
+
+def checked_box(source: VolumeSource, image: Volume) -> Box:
+    box = source.box_in(image.shape)
+    if not box.voxels or not image.box.covers(box):
+        raise UserError(
+            f"the box {source.box!r} is empty or leaves the image {source.image}. "
+            f"Choose a z,y,x range inside {image.box}."
+        )
+    return box
 
 
 class LabelledVolume:
@@ -50,26 +60,34 @@ class LabelledVolume:
                 f"({show(self._labels.shape)}) stick out of the image {source.image} "
                 f"({show(self._image.shape)}). The offset is z,y,x in the image's voxels."
             )
-        box = source.box_in(self._image.shape)
-        if not box.voxels or not self._image.box.covers(box):
-            raise UserError(
-                f"the box {source.box!r} is empty or leaves the image {source.image}. "
-                f"Choose a z,y,x range inside {self._image.box}."
-            )
+        box = checked_box(source, self._image)
         self.image_box = box.shift(negate(self.offset))
         self.label_box = self.image_box & self._labels.box
         if not self.label_box.voxels:
             labelled = self._labels.box.shift(self.offset)
             raise UserError(f"the box {source.box!r} misses the labels, which lie at {labelled}.")
+
+        def open_beside(reference: str) -> Volume:
+            volume, covered = open_volume(reference, cache_bytes).in_frame_of(self._image)
+            if not covered.covers(box):
+                raise UserError(f"{reference} was predicted for {covered}, not for all of {box}.")
+            return volume
+
+        self._weights = open_volume(source.weights, cache_bytes) if source.weights else None
+        if self._weights and self._weights.shape != self._labels.shape:
+            raise UserError(
+                f"the weights {source.weights} are {show(self._weights.shape)}; they must be "
+                f"{show(self._labels.shape)}, like the labels {source.labels}."
+            )
         self._channels = [self._image]
         if source.membrane:
-            self._channels.append(membrane := open_volume(source.membrane.path, cache_bytes))
+            self._channels.append(membrane := open_beside(source.membrane.path))
             if membrane.shape != self._image.shape:
                 raise UserError(
                     f"the membrane map {membrane.reference} is {show(membrane.shape)}; it must "
                     f"be {show(self._image.shape)}, like the image."
                 )
-        self._exclude = open_volume(source.exclude, cache_bytes) if source.exclude else None
+        self._exclude = open_beside(source.exclude.path) if source.exclude else None
         if self._exclude:
             self._exclude_shift, self._exclude_scale = self._place_exclude(self._exclude)
 
@@ -106,7 +124,7 @@ class LabelledVolume:
     def _place_exclude(self, exclude: Volume) -> tuple[Vec3, Vec3]:
         """Position p has the exclude voxel (p + shift) // scale."""
         stated = None
-        if exclude.voxel_size and self._image.voxel_size:
+        if exclude.voxel_size and self._image.voxel_size and exclude.shape != self._image.shape:
             stated = np.divide(exclude.voxel_size, self._image.voxel_size)
         fits = []
         for covered, shift in ((self._image, self.offset), (self._labels, (0, 0, 0))):
@@ -132,13 +150,7 @@ class LabelledVolume:
 
     def labels(self, box: Box) -> np.ndarray:
         """Voxels outside `label_box` read as 0."""
-        inside = box & self.label_box
-        if inside == box:
-            return self._labels.read(box)
-        labels = np.zeros(box.shape, self._labels.dtype)
-        if inside.voxels:
-            labels[inside.slices_in(box)] = self._labels.read(inside)
-        return labels
+        return read_padded(self._labels, box, self.label_box)
 
     def excluded(self, box: Box) -> np.ndarray:
         if self._exclude is None:
@@ -151,7 +163,8 @@ class LabelledVolume:
             )
         ]
         coarse = Box(vec3(i[0] for i in indices), vec3(i[-1] + 1 for i in indices))
-        return (self._exclude.read(coarse) != 0)[np.ix_(*(i - i[0] for i in indices))]
+        values, ids = self._exclude.read(coarse), self.source.exclude and self.source.exclude.ids
+        return (np.isin(values, ids) if ids else values != 0)[np.ix_(*(i - i[0] for i in indices))]
 
     def known(self, box: Box, labels: np.ndarray) -> np.ndarray:
         """Where the truth counts, given the labels already read for this box."""
@@ -162,6 +175,19 @@ class LabelledVolume:
         if self._exclude:
             known &= ~self.excluded(box)
         return known
+
+    def weights(self, box: Box, known: np.ndarray) -> np.ndarray:
+        """float32, and 0 where the truth is not `known`."""
+        if self._weights is None:
+            return known.astype(np.float32)
+        weights = read_padded(self._weights, box, self.label_box).astype(np.float32)
+        if (wrong := known & ~(np.isfinite(weights) & (weights >= 0))).any():
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            raise UserError(
+                f"{self._weights.reference} holds {weights[at]:g} at z,y,x "
+                f"{np.add(at, box.start).tolist()}. A weight must be a finite number, 0 or more."
+            )
+        return np.where(known, weights, np.float32(0))
 
 
 _PLACE_LABELS = "To place the labels inside the image, give `offset: [z, y, x]` in voxels."

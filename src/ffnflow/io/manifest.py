@@ -12,7 +12,7 @@ class Manifest:
     volumes: list[str]
     shards: dict[str, int]  # file name beside the manifest: its records, in reading order
     available: dict[str, int]  # class: voxels that could be drawn
-    per_class: int  # records of each class
+    drawn: dict[str, int]  # class: its records
     rules: dict[str, Any]  # the settings of the draw, with the margin
     digest: str  # of the records, whatever compressed them
 

@@ -1,15 +1,20 @@
 """A saved model: a folder with `model.json` and `weights.npz`. Neither holds code or pickles."""
 
+import hashlib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import VoxelSize
 from ffnflow.io.atomic import atomic_folder
 from ffnflow.io.documents import Arrays, read_archive, read_json, write_archive, write_json
 from ffnflow.settings.base import Settings, explained
+from ffnflow.settings.dense import CustomDenseNetwork
 from ffnflow.settings.ffn import Thresholds
-from ffnflow.settings.networks import AnyNetwork
+from ffnflow.settings.mask import MaskLossName
+from ffnflow.settings.mask_networks import AnyMaskNetwork
+from ffnflow.settings.networks import AnyNetwork, CustomNetwork
+from ffnflow.settings.runs import Run
 
 _CARD, _WEIGHTS = "model.json", "weights.npz"
 _OUR_FILES = {_CARD, _WEIGHTS, ".snakemake_timestamp"}
@@ -21,13 +26,48 @@ class Normalisation(Settings):
     per_volume: bool  # each volume was scaled by its own statistics; these are their averages
 
 
-class ModelCard(Settings):
-    task: Literal["ffn"]
-    model: AnyNetwork
-    thresholds: Thresholds
+class _Card(Settings):
     voxel_size: VoxelSize | None
     normalisation: Normalisation
     step: int
+
+
+class FfnCard(_Card):
+    task: Literal["ffn"]
+    model: AnyNetwork
+    thresholds: Thresholds
+
+
+class MaskCard(_Card):
+    task: Literal["mask"]
+    model: AnyMaskNetwork
+    loss: MaskLossName  # says what the outputs mean
+
+
+DenseCard = MaskCard
+ModelCard = FfnCard | DenseCard
+
+
+def card_of(
+    run: Run, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
+) -> ModelCard:
+    shared: dict[str, Any] = {
+        "voxel_size": voxel_size,
+        "normalisation": normalisation,
+        "step": step,
+    }
+    if run.task == "mask":
+        return MaskCard(task=run.task, model=run.model, loss=run.loss_name, **shared)
+    return FfnCard(task=run.task, model=run.model, thresholds=run.thresholds, **shared)
+
+
+def check_trusted(folder: Path, card: ModelCard, trusted: str | None, where: str) -> None:
+    needs_code = isinstance(card.model, CustomNetwork | CustomDenseNetwork)
+    if needs_code and card.model.network != trusted:
+        raise UserError(
+            f"{folder} needs the code {card.model.network}, and a data file may not name code to "
+            f"import. If you trust it, give it as {where}."
+        )
 
 
 def save_model(folder: Path, card: ModelCard, weights: Arrays) -> None:
@@ -47,8 +87,13 @@ def model_files(folder: Path) -> list[Path]:
 
 def read_card(folder: Path) -> ModelCard:
     with explained(str(folder / _CARD)):
-        return ModelCard.model_validate(read_json(folder / _CARD, "model"))
+        card = read_json(folder / _CARD, "model")
+        return (MaskCard if card.get("task") == "mask" else FfnCard).model_validate(card)
 
 
 def read_weights(folder: Path) -> Arrays:
     return read_archive(folder / _WEIGHTS, "weights")[1]
+
+
+def weights_digest(weights: Arrays) -> str:
+    return hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights))).hexdigest()

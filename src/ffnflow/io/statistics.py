@@ -81,7 +81,10 @@ def measure(source: VolumeSource) -> VolumeStatistics:
     digest, labelled = hashlib.sha256(), 0
     for box in volume.label_box.blocks(BLOCK):
         labels = volume.labels(box)
-        for ids, known in zip(labels, volume.known(box, labels), strict=True):
+        all_known = volume.known(box, labels)
+        if source.weights:
+            digest.update(volume.weights(box, all_known).astype("<f4").tobytes())
+        for ids, known in zip(labels, all_known, strict=True):
             labelled += int(np.count_nonzero(known & (ids != 0)))
             digest.update(ids.astype("<u8").tobytes() + np.packbits(known).tobytes())
     given: list[VolumeSource | Membrane] = [source, *filter(None, [source.membrane])]

@@ -6,11 +6,11 @@ from ffnflow.geometry import VoxelSize
 from ffnflow.io.documents import read_json, write_json
 from ffnflow.io.models import Normalisation
 from ffnflow.settings.base import Settings
-from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.runs import AnyRun
 
 
 class Training(Settings):
-    run: FfnRun
+    run: AnyRun
     folder: Path  # of the checkpoints
     steps: int  # done
     seconds: float

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import h5py
 import numpy as np
 
 from ffnflow.errors import UserError, raise_if_passing, suggest
-from ffnflow.geometry import Box, Vec3, VoxelSize, vec3
+from ffnflow.geometry import Box, Vec3, VoxelSize, negate, vec3
 
 DEFAULT_CACHE_BYTES = 16 << 20
+MAIN_ARRAY = "main_array"  # an attribute of our own outputs: what their bare path stands for
 _CHANNEL = re.compile(r"\[(\d+)\]$")
 
 _Read = Callable[[tuple[slice, ...]], np.ndarray]
@@ -63,6 +64,21 @@ class Volume:
             raise_if_passing(error)
             raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
 
+    def in_frame_of(self, image: "Volume") -> tuple["Volume", Box]:
+        """A prediction for a box of `image` takes the image's shape, and reads 0 outside the box.
+
+        Returns it with that box. Any other volume stays as it is.
+        """
+        if not np.array_equal(self.attributes.get("image_shape", ()), image.shape):
+            return self, image.box
+        origin = vec3(self.attributes["image_origin"])
+
+        def read(at: tuple[slice, ...]) -> np.ndarray:
+            box = Box(vec3(axis.start for axis in at), vec3(axis.stop for axis in at))
+            return read_padded(self, box.shift(negate(origin)), self.box)
+
+        return replace(self, shape=image.shape, _read=read), self.box.shift(origin)
+
     def _triple(self, key: str) -> VoxelSize | None:
         if key not in self.attributes:
             return None
@@ -77,6 +93,17 @@ class Volume:
                 "it should be three numbers, z,y,x in nm."
             ) from None
         return z, y, x
+
+
+def read_padded(volume: Volume, box: Box, bounds: Box) -> np.ndarray:
+    """Voxels outside `bounds` read as 0."""
+    inside = box & bounds
+    if inside == box:
+        return volume.read(box)
+    array = np.zeros(box.shape, volume.dtype)
+    if inside.voxels:
+        array[inside.slices_in(box)] = volume.read(inside)
+    return array
 
 
 def split_reference(reference: str) -> tuple[Path, str | None]:
@@ -108,7 +135,8 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
         )
     if dtype.kind not in "biuf":
         raise UserError(f"{reference} holds {dtype}; a volume holds integers or floats.")
-    return Volume(reference, vec3(shape), dtype.newbyteorder("="), attributes, read)
+    native = np.dtype("u1") if dtype.kind == "b" else dtype.newbyteorder("=")
+    return Volume(reference, vec3(shape), native, attributes, read)
 
 
 def _of_channel(read: _Read, channel: int) -> _Read:
@@ -140,6 +168,7 @@ def _open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> _Opened:
         raise UserError(
             f"{path} is neither a readable HDF5 file nor a Zarr folder: {error}"
         ) from None
+    dataset = dataset or file.attrs.get(MAIN_ARRAY)
     if dataset is None or not isinstance(file.get(dataset), h5py.Dataset):
         names: list[str] = []
         file.visit(names.append)
@@ -173,6 +202,9 @@ def _open_zarr(path: Path, dataset: str | None, cache_bytes: int) -> _Opened:
     import tensorstore
 
     try:
+        if dataset is None and (path / "zarr.json").exists():
+            stamp = json.loads((path / "zarr.json").read_bytes()).get("attributes", {})
+            dataset = stamp.get(MAIN_ARRAY)
         folder = path / (dataset or "")
         if not _zarr_header(folder):
             names = [str(array.relative_to(path)) for array in _zarr_arrays(path)]

@@ -13,7 +13,11 @@ from ffnflow.errors import UserError
 
 
 def call_network(
-    path: str, inputs: Sequence[Any], arguments: Mapping[str, Any], output_shape: tuple[int, ...]
+    path: str,
+    inputs: Sequence[Any],
+    arguments: Mapping[str, Any],
+    output_shape: tuple[int, ...],
+    size_key: str,
 ) -> Any:
     """Apply the function at `path` to Keras tensors. `output_shape` leaves out the batch."""
     if str(Path.cwd()) not in sys.path:
@@ -26,7 +30,7 @@ def call_network(
     if shape != output_shape:
         raise UserError(
             f"model.network {path} returned {shape!r}; it should return a Keras tensor of the "
-            f"shape {output_shape}. A smaller output needs model.output_fov."
+            f"shape {output_shape}. A smaller output needs model.{size_key}."
         )
     names = Counter(weight.path for weight in keras.Model(list(inputs), output).weights)
     if repeated := [name for name, count in names.items() if count > 1]:

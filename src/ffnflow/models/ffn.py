@@ -17,7 +17,9 @@ def build_network(settings: AnyNetwork, geometry: FfnGeometry) -> keras.Model:
     canvas = keras.Input((*geometry.canvas_fov, 1), name="canvas")
     if isinstance(settings, CustomNetwork):
         shape = (*geometry.output_fov, 1)
-        change = call_network(settings.network, [image, canvas], settings.arguments, shape)
+        change = call_network(
+            settings.network, [image, canvas], settings.arguments, shape, "output_fov"
+        )
     else:
         change = _fit(_built_in(settings, image, canvas), geometry.output_fov)
     return keras.Model([image, canvas], _fit(canvas, geometry.output_fov) + change)

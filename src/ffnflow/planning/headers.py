@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ffnflow import layout
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.volumes import split_reference
+from ffnflow.io.labelled import LabelledVolume, checked_box
+from ffnflow.io.volumes import open_volume, split_reference
 from ffnflow.settings.volumes import VolumeRow
 
 
@@ -37,10 +37,11 @@ class Header:
         # With deltas scaled alike, the room needed is in proportion to the FOV.
         shares = zip(fov, self.label_box.shape, needed, strict=True)
         fitting = [(min(size, max(size * has // needs, 1)) - 1) | 1 for size, has, needs in shares]
+        smaller = f", such as {fitting}, with deltas reduced alike" if any(radius) else ""
         raise UserError(
             f"Volume {self.row.name!r} ({show(self.label_box.shape)}) is too small for any centre "
             f"of run {run!r}, which needs {show(needed)} voxels. Use a larger volume or box, or "
-            f"a smaller model.fov, such as {fitting}, with deltas reduced alike."
+            f"a smaller model.fov{smaller}."
         )
 
 
@@ -52,12 +53,20 @@ def example_name(path: Path) -> str | None:
     )
 
 
-def read_header(row: VolumeRow) -> Header:
+def read_header(row: VolumeRow, predicted: Iterable[str] = ()) -> Header:
+    """`predicted` are the keys whose arrays the workflow has yet to write."""
     if example := example_name(split_reference(row.image)[0]):  # it may not be generated yet
         whole, offset = Box.of_shape(layout.EXAMPLE_SHAPES[example]), row.offset or (0, 0, 0)
         box = (row.box_in(whole.shape) & whole).shift(negate(offset))
         return Header(row, row.voxel_size, offset, box, box)
-    volume = LabelledVolume(row)
+    if row.role == "predict":
+        try:
+            image = open_volume(row.image)
+            box = checked_box(row, image)
+        except UserError as error:
+            raise UserError(f"Volume {row.name!r}: {error}") from None
+        return Header(row, row.voxel_size or image.voxel_size, (0, 0, 0), box, box)
+    volume = LabelledVolume(row.model_copy(update=dict.fromkeys(predicted)))
     return Header(row, volume.voxel_size, volume.offset, volume.image_box, volume.label_box)
 
 

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from ffnflow.geometry import Box, Vec3
+from ffnflow.geometry import Box, Vec3, Window
 from ffnflow.io import partitions, statistics
 from ffnflow.planning.headers import Header
+from ffnflow.settings.dense import AnyUNet, DenseNetwork
+from ffnflow.settings.runs import Run
+from ffnflow.tiling import windows_per_batch
 
 
 def _in_block(header: Header, block: Vec3) -> int:
@@ -30,3 +33,25 @@ def for_coordinates(headers: Sequence[Header], classes: int, cap: int | None, ra
 
 def for_examples(headers: Sequence[Header]) -> int:
     return min(10 * sum(header.label_box.voxels for header in headers), statistics.CACHE_BYTES)
+
+
+def _for_weights(model: DenseNetwork) -> int:
+    return 4 * model.layout.weights() if isinstance(model, AnyUNet) else 0
+
+
+def for_training(run: Run) -> int:
+    """Weights, gradient and Adam's two moments, and as much again for saving and sending them."""
+    if run.task == "ffn":
+        return 0
+    window = run.model.scoring_window(run.segmentation)
+    validation = for_prediction(run.model, window) if run.records.validation_steps else 0
+    return 8 * _for_weights(run.model) + validation
+
+
+def for_prediction(model: DenseNetwork, window: Window) -> int:
+    """A U-Net's finest level, where the skip, the upsampled map and their copies are all held."""
+    channels = 64
+    if isinstance(model, AnyUNet):
+        channels = 3 * (model.layout.encoder[0][-1] + sum(model.layout.up[:1]))
+    voxels = channels * math.prod(window.input) + 3 * model.outputs * math.prod(window.output)
+    return 4 * voxels * windows_per_batch(window) + 5 * _for_weights(model)

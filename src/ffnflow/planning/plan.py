@@ -1,7 +1,6 @@
 """Derives what the config leaves open, and lists the jobs of every rule."""
 
-import hashlib
-import operator
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
-from ffnflow.errors import UserError
-from ffnflow.geometry import Vec3
-from ffnflow.planning import memory
+from ffnflow.planning import centres, chaining, memory
 from ffnflow.planning.headers import Header, example_name, read_header, warnings_about
 from ffnflow.planning.runs import resolve_run
 from ffnflow.settings import jobs
-from ffnflow.settings.base import canonical_json
 from ffnflow.settings.config import Config
-from ffnflow.settings.ffn import FfnRun
-from ffnflow.settings.stages import CoordinateRules, PartitionRules
+from ffnflow.settings.mask import MaskRun
+from ffnflow.settings.mask_networks import CustomMaskNetwork
+from ffnflow.settings.runs import Run
+from ffnflow.settings.stages import PredictionSettings, TileSettings
 from ffnflow.settings.volumes import Role
 
 
@@ -32,21 +30,23 @@ class PlannedJob:
     data_bytes: int = 0  # an estimate of the memory that each rank needs for its input
 
 
-def _text(size: Vec3) -> str:
-    return "x".join(map(str, size))
-
-
 class Plan:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._jobs: dict[str, dict[str, PlannedJob]] = defaultdict(dict)
-        self._headers = [
-            read_header(row) for row in config.with_role("train", "validation", "test")
-        ]
-        self.warnings = list(warnings_about(self._headers))
-        if unused := [row.name for row in config.with_role("predict")]:
-            self.warnings.append(f"No stage reads `predict` volumes yet: {', '.join(unused)}.")
-        for header in self._headers:
+        chaining.check_order(config)
+        masks = {name: run for name, run in config.runs.items() if isinstance(run, MaskRun)}
+        self._headers = {
+            row.name: read_header(
+                chaining.with_prediction_paths(row, config, masks), config.links(row)
+            )
+            for row in config.with_role("train", "validation", "test", "predict")
+        }
+        self._labelled = [one for one in self._headers.values() if one.row.role != "predict"]
+        self.warnings = [*warnings_about(self._labelled), *chaining.warnings_about_sharing(config)]
+        if not masks and (unused := [row.name for row in config.with_role("predict")]):
+            self.warnings.append(f"Only mask runs read `predict` volumes: {', '.join(unused)}.")
+        for header in self._headers.values():
             self._plan_volume(header)
         manifests = {name: self._plan_run(name) for name in sorted(config.runs)}
         self._plan_report(manifests)
@@ -67,72 +67,50 @@ class Plan:
     def _add(self, job: jobs.Job, inputs: Iterable[Path], **needs: Any) -> None:
         self._jobs[job.rule][job.label] = PlannedJob(job, sorted(set(inputs)), **needs)
 
-    def _with_role(self, *roles: Role) -> list[Header]:
-        return [header for header in self._headers if header.row.role in roles]
+    def _volumes(self, run: str, *roles: Role) -> list[Header]:
+        return [self._headers[row.name] for row in self.config.volumes_of(run) if row.role in roles]
 
     def _plan_volume(self, header: Header) -> None:
         for example in filter(None, map(example_name, header.files())):
             self._add(jobs.ExampleJob(label=example), [])
-        job = jobs.StatisticsJob(label=header.row.name, volume=header.row.source())
-        self._add(job, header.files(), data_bytes=memory.for_statistics(header))
+        if header.row.role != "predict":
+            job = jobs.StatisticsJob(label=header.row.name, volume=header.row.source())
+            self._add(job, header.files(), data_bytes=memory.for_statistics(header))
 
-    def _plan_partitions(self, header: Header, radius: Vec3) -> Path:
-        name, settings = header.row.name, self.config.partitions
-        # With the labels placed here, neither voxel size nor grey values matter to the job.
-        source = header.row.source("voxel_size", "mean", "stddev", "membrane")
-        job = jobs.PartitionJob(
-            label=f"{name}_radius-{_text(radius)}",
-            volume=source.model_copy(update={"offset": header.offset}),
-            radius=radius,
-            rules=PartitionRules(**settings.model_dump(include=set(PartitionRules.model_fields))),
-            ids=settings.ids.get(name),
-            spheres=settings.exclusion_spheres.get(name, ()),
-        )
-        self._add(
-            job, header.files("labels", "exclude"), data_bytes=memory.for_partitions(header, radius)
-        )
+    def _plan_partitions(self, header: Header, run: Run) -> Path:
+        job = centres.partition_job(header, run, self.config)
+        data_bytes = memory.for_partitions(header, job.radius)
+        self._add(job, header.files("labels", "exclude"), data_bytes=data_bytes)
         return layout.partitions(job.label)
 
-    def _plan_coordinates(self, name: str, run: FfnRun, radius: Vec3) -> Path:
-        """Runs that would draw the same centres get the same label, and so share the job."""
-        own = run.coordinates.model_dump(exclude_unset=True) if run.coordinates else {}
-        given = self.config.coordinates.model_dump(exclude={"ranks"}) | own
-        needed = run.geometry.margin
-        margin = given["margin"] or needed
-        if any(map(operator.lt, margin, needed)):
-            raise UserError(
-                f"coordinates.margin: found {list(margin)}, but run {name!r} reads {list(needed)} "
-                "voxels around each centre. Give at least that, or leave the key out."
-            )
-        label = f"radius-{_text(radius)}_margin-{_text(margin)}"
-        if own:
-            label += "_" + hashlib.sha256(canonical_json(own).encode()).hexdigest()[:8]
-        training = self._with_role("train")
-        for header in training:
-            header.check_room(radius, margin, name, run.geometry.fov)
-        job = jobs.CoordinateJob(
-            label=label,
-            partitions={one.row.name: self._plan_partitions(one, radius) for one in training},
-            rules=CoordinateRules.model_validate(given | {"margin": margin}),
-            seed=self.config.random_seed,
+    def _plan_coordinates(self, name: str, run: Run) -> Path:
+        training, ranks = self._volumes(name, "train"), self.config.coordinates.ranks
+        partitions = {one.row.name: self._plan_partitions(one, run) for one in training}
+        job = centres.coordinate_job(name, run, training, partitions, self.config)
+        classes = (
+            run.model.classes if run.task == "mask" else len(self.config.partitions.thresholds) + 2
         )
-        ranks, classes = self.config.coordinates.ranks, len(self.config.partitions.thresholds) + 2
-        data_bytes = memory.for_coordinates(training, classes, job.rules.max_per_class, ranks)
-        self._add(job, job.partitions.values(), ranks=ranks, data_bytes=data_bytes)
-        return layout.manifest(label)
+        cap = job.sparse.samples * len(training) if job.sparse else job.rules.max_per_class
+        data_bytes = memory.for_coordinates(training, classes, cap, ranks)
+        self._add(job, partitions.values(), ranks=ranks, data_bytes=data_bytes)
+        return layout.manifest(job.label)
 
     def _plan_run(self, name: str) -> Path | None:
         """Returns the manifest of the run's coordinates, if it trains."""
-        resolved = resolve_run(name, self.config.runs, self._headers)
-        radius = self.config.partitions.radius or resolved.run.geometry.radius
-        run = resolved.run.model_copy(update={"coordinates": None})  # the manifest stands for these
-        self._plan_evaluation(name, run, radius)
+        resolved = resolve_run(name, self.config, self._headers)
+        # Other jobs stand for these, so that a change to them reruns only what it affects.
+        only_predicting = set(PredictionSettings.model_fields) - set(TileSettings.model_fields)
+        elsewhere = {"coordinates": True, "segmentation": only_predicting, "sampling": {"volumes"}}
+        run = type(resolved.run).model_validate(resolved.run.changed(elsewhere))
+        self._plan_evaluation(name, run)
+        if resolved.run.task == "mask":
+            self._plan_predictions(name, resolved.run)
         if resolved.initial_model and not run.steps:
             adopt = jobs.AdoptJob(label=name, run=run, model=resolved.initial_model)
             self._add(adopt, resolved.initial_files)
             return None
-        manifest = self._plan_coordinates(name, resolved.run, radius)
-        training = self._with_role("train")
+        manifest = self._plan_coordinates(name, resolved.run)
+        training = self._volumes(name, "train")
         train = jobs.TrainJob(
             label=name,
             run=run,
@@ -143,7 +121,7 @@ class Plan:
         )
         inputs = [manifest, *map(layout.statistics, train.volumes), *resolved.initial_files]
         servers = run.backend.server_ranks
-        data_bytes = memory.for_examples(training)
+        data_bytes = memory.for_examples(training) + memory.for_training(run)
         self._add(
             train, inputs, ranks=run.workers + servers, servers=servers, data_bytes=data_bytes
         )
@@ -152,19 +130,33 @@ class Plan:
                 f"Run {name!r} is asynchronous: its weights depend on timing, so no two "
                 "trainings give the same result."
             )
+        if (run.workers - 1) * run.backend.start_delay >= run.steps:
+            self.warnings.append(
+                f"Run {name!r} ends before its last worker starts. Lower backend.start_delay."
+            )
         return manifest
 
-    def _plan_evaluation(self, name: str, run: FfnRun, radius: Vec3) -> None:
+    def _plan_evaluation(self, name: str, run: Run) -> None:
         config, files, geometry = self.config, layout.RunFiles(name), run.geometry
-        held_out = self._with_role("validation", "test")
+        held_out = self._volumes(name, "validation", "test")
+        tile, data_bytes = None, memory.for_examples(held_out)
+        if run.task == "mask":
+            window = run.model.scoring_window(run.segmentation)
+            tile, data_bytes = window.output, data_bytes + memory.for_prediction(run.model, window)
+            if held_out and (voxels := config.evaluation.patches * math.prod(tile)) < 10_000:
+                self.warnings.append(
+                    f"Run {name!r} is scored on at most {voxels} voxels. Raise evaluation.patches."
+                )
         partitions: dict[str, dict[str, Path]] = defaultdict(dict)
         for header in held_out:
-            header.check_room(radius, geometry.margin, name, geometry.fov)
-            partitions[header.row.role][header.row.name] = self._plan_partitions(header, radius)
+            if not tile:
+                header.check_room(centres.border(run, config), geometry.margin, name, geometry.fov)
+            partitions[header.row.role][header.row.name] = self._plan_partitions(header, run)
         choose = jobs.HeldOutJob(
             label=name,
             partitions=partitions,
-            margin=geometry.margin,
+            margin=(0, 0, 0) if tile else geometry.margin,
+            tile=tile,
             patches=config.evaluation.patches,
             seed=config.random_seed,
         )
@@ -179,8 +171,30 @@ class Plan:
         self._add(
             jobs.EvaluateJob(label=name, run=run, **settings),
             [files.training, files.held_out, *statistics],
-            data_bytes=memory.for_examples(held_out),
+            data_bytes=data_bytes,
         )
+
+    def _plan_predictions(self, name: str, run: MaskRun) -> None:
+        config, model = self.config, layout.RunFiles(name).model
+        given = (run.segmentation or config.segmentation).model_dump()
+        ranks = given.pop("ranks")
+        for row in [*config.with_role("predict"), *config.chained_to(name)]:
+            settings = PredictionSettings.model_validate(given)
+            if config.links(row).get("membrane", [None])[0] == name:
+                settings = settings.model_copy(update={"probabilities": True})
+            unused = ["labels", "offset", "ignore_ids", "exclude", "weights", "membrane"]
+            if row.role != "predict":  # its scale is meant for the runs that learn from it
+                unused += ["mean", "stddev"]
+            job = jobs.PredictJob(
+                label=f"{name}/{row.name}",
+                model=model,
+                network=run.model.network if isinstance(run.model, CustomMaskNetwork) else None,
+                volume=row.source(*unused),
+                settings=settings,
+            )
+            window = run.model.window(settings.tile, settings.context)
+            inputs = [model, *self._headers[row.name].files("image")]
+            self._add(job, inputs, ranks=ranks, data_bytes=memory.for_prediction(run.model, window))
 
     def _plan_report(self, manifests: dict[str, Path | None]) -> None:
         config = self.config
@@ -188,12 +202,14 @@ class Plan:
             label="report",
             settings=config.report,
             manifests=manifests,
-            roles={header.row.name: header.row.role for header in self._headers},
+            roles={header.row.name: header.row.role for header in self._labelled},
+            volumes={run: [row.name for row in config.volumes_of(run)] for run in manifests},
             sections=config.changed(
                 {
                     "volumes": True,
                     "runs": True,
                     "report": True,
+                    "segmentation": True,
                     "allow_cpu": True,
                     "coordinates": {"ranks"},
                 }

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ffnflow import layout
 from ffnflow.io.outcomes import Outcome
 from ffnflow.settings.jobs import Job
 
@@ -17,13 +16,11 @@ class History:
     failures: int = 0  # in a row, without progress
     unexplained_kills: int = 0
     timeouts: int = 0
-    newest_checkpoint: float = 0
+    last_saved: float = 0
 
 
-def _newest_checkpoint(job: Job) -> float:
-    folder = layout.RunFiles(job.label).checkpoints
-    files = folder.glob("*/step-*.npz") if job.saves_on_signal else ()
-    return max((file.stat().st_mtime for file in files), default=0)
+def _last_saved(job: Job) -> float:
+    return max((file.stat().st_mtime for file in job.saved_work()), default=0)
 
 
 class Retries:
@@ -36,7 +33,7 @@ class Retries:
 
     def start_afresh(self, job: Job) -> None:
         """A try that never starts must not be judged by what an earlier one left."""
-        self.history(job).newest_checkpoint = _newest_checkpoint(job)
+        self.history(job).last_saved = _last_saved(job)
         if (outcome := Outcome.read(job.outcome)) and outcome.status != "done":
             job.outcome.unlink()
 
@@ -50,7 +47,7 @@ class Retries:
         else:
             status, cause = outcome.status, outcome.message.strip()
         # A run of many days may lose a node each day. Only failures in a row count against it.
-        progressed = status == "progressed" or _newest_checkpoint(job) > history.newest_checkpoint
+        progressed = status == "progressed" or _last_saved(job) > history.last_saved
         history.failures = 0 if progressed else history.failures + 1
         again = status != "refused" and history.failures <= self._most
         verdict = "It goes back in the queue." if again else "It is not queued again."

@@ -2,66 +2,62 @@
 
 import importlib.machinery
 import importlib.util
+import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ffnflow import layout
 from ffnflow.errors import UserError, suggest
-from ffnflow.geometry import VoxelSize, half
-from ffnflow.io.models import model_files, read_card
+from ffnflow.geometry import VoxelSize, half, show
+from ffnflow.io.models import MaskCard, ModelCard, check_trusted, model_files, read_card
 from ffnflow.planning.headers import Header
 from ffnflow.settings.base import explained
-from ffnflow.settings.ffn import FfnRun, Thresholds, default_fov
-from ffnflow.settings.networks import AnyNetwork, CustomNetwork, TracerNetwork
+from ffnflow.settings.config import Config
+from ffnflow.settings.ffn import FfnRun, default_fov
+from ffnflow.settings.mask_networks import CustomMaskNetwork, UNet
+from ffnflow.settings.networks import CustomNetwork, TracerNetwork
+from ffnflow.settings.runs import Run
+from ffnflow.settings.stages import PredictionSettings
 
 _SMALLEST_OUTPUT = {"ssim": 11, "ms_ssim": 13}  # their filters have to fit
 
 
 @dataclass(frozen=True)
 class ResolvedRun:
-    run: FfnRun
+    run: Run
     initial_model: Path | None = None
     initial_files: Sequence[Path] = ()  # as Snakemake inputs
 
 
-def resolve_run(
-    name: str, runs: Mapping[str, FfnRun], headers: Sequence[Header], heirs: Sequence[str] = ()
-) -> ResolvedRun:
-    run, folder, files = runs[name], None, []
-    if name in heirs:
-        raise UserError(f"init_from goes round in a circle: {' → '.join([*heirs, name])}.")
-    if run.init_from and run.init_from in runs:
-        source = resolve_run(run.init_from, runs, headers, [*heirs, name]).run
+def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> ResolvedRun:
+    run, folder, files = config.runs[name], None, []
+    if run.init_from and run.init_from in config.runs:
+        source = resolve_run(run.init_from, config, headers).run
         folder = layout.RunFiles(run.init_from).model
-        run, files = _inherit(name, run, source.model, source.thresholds), [folder]
+        run, files = _inherit(name, run, source), [folder]
     elif run.init_from:
         folder = Path(run.init_from).expanduser()
         if not folder.is_dir():
             raise UserError(
                 f"runs.{name}.init_from: {run.init_from!r} is neither a run nor a folder with a "
                 "saved model; `ffnflow import-checkpoint` makes one. "
-                + suggest(run.init_from, runs)
+                + suggest(run.init_from, config.runs)
             )
         card, files = read_card(folder), model_files(folder)
-        if isinstance(card.model, CustomNetwork) and run.model.network != card.model.network:
-            raise UserError(
-                f"runs.{name}: {folder} needs the code {card.model.network}, and only the config "
-                "may name code to import. If you trust it, give it as model.network."
-            )
-        run = _inherit(name, run, card.model, card.thresholds)
+        check_trusted(folder, card, run.model.network, f"runs.{name}.model.network")
+        run = _inherit(name, run, card)
 
-    training = [header for header in headers if header.row.role == "train" and run.steps]
-    fovs = {default_fov(header.voxel_size) for header in training}
-    if not run.model.fov and len(fovs) > 1:
-        raise UserError(
-            f"runs.{name}.model.fov: the training volumes' voxel sizes suggest different "
-            f"values ({', '.join(str(list(fov)) for fov in sorted(fovs))}). Choose one."
-        )
-    run = run.with_fov(run.model.fov or fovs.pop())
-    found = list(problems(run, {header.row.name: header.voxel_size for header in training}))
-    used = [header.row for header in headers if run.steps or header.row.role != "train"]
+    used = [row for row in config.volumes_of(name) if run.steps or row.role != "train"]
+    voxel_sizes = {row.name: headers[row.name].voxel_size for row in used if row.role == "train"}
+    if run.task == "ffn":
+        run = _with_fov(name, run, voxel_sizes.values())
+    else:
+        own = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
+        segmentation = PredictionSettings(**config.segmentation.model_dump() | own)
+        run = run.resolved().model_copy(update={"segmentation": segmentation})
+    found = list(problems(run, voxel_sizes))
     if run.model.membrane and (bare := [row.name for row in used if not row.membrane]):
         found.append(f"model.membrane: give these volumes a `membrane`: {', '.join(bare)}.")
     if found:
@@ -69,25 +65,71 @@ def resolve_run(
     return ResolvedRun(run, folder, files)
 
 
-def _inherit(name: str, run: FfnRun, model: AnyNetwork, thresholds: Thresholds) -> FfnRun:
-    theirs, given = model.model_dump(), run.model_dump(exclude_unset=True)
+def _with_fov(name: str, run: FfnRun, voxel_sizes: Iterable[VoxelSize | None]) -> FfnRun:
+    fovs = set(map(default_fov, voxel_sizes))
+    if not run.model.fov and len(fovs) > 1:
+        raise UserError(
+            f"runs.{name}.model.fov: the training volumes' voxel sizes suggest different "
+            f"values ({', '.join(str(list(fov)) for fov in sorted(fovs))}). Choose one."
+        )
+    return run.with_fov(run.model.fov or fovs.pop())
+
+
+def _inherit(name: str, run: Run, source: Run | ModelCard) -> Run:
+    if run.task != source.task:
+        raise UserError(f"runs.{name}.task: found {run.task}; {run.init_from} needs {source.task}.")
+    theirs, given = source.model.model_dump(), run.model_dump(exclude_unset=True)
     for key, value in given.get("model", {}).items():
-        if key not in model.adjustable and theirs.get(key) != value:
+        if key not in source.model.adjustable and theirs.get(key) != value:
             raise UserError(
                 f"runs.{name}.model.{key}: found {value!r}, but the weights of {run.init_from} "
                 f"need {theirs.get(key)!r}. Leave the key out."
             )
+    if source.task == "ffn":
+        given["sampling"] = source.thresholds.model_dump() | given.get("sampling", {})
+    else:
+        loss = source.loss if isinstance(source, MaskCard) else source.loss_name
+        given["loss"] = {"name": loss} | given.get("loss", {})
+        if "fov" in given.get("model", {}) and isinstance(source.model, UNet):
+            theirs["label_size"] = None  # derived anew
     given["model"] = theirs | given.get("model", {})
-    given["sampling"] = thresholds.model_dump() | given.get("sampling", {})
     with explained(f"runs.{name}"):
-        return FfnRun.model_validate(given)
+        run = type(run).model_validate(given)
+    if getattr(run.model, "layout", None) != getattr(source.model, "layout", None):
+        raise UserError(
+            f"runs.{name}.model.fov: found {given['model']['fov']}, which gives other kernels than "
+            f"the {source.model.fov} of {run.init_from}. Leave the key out."
+        )
+    return run
 
 
-def problems(run: FfnRun, voxel_sizes: Mapping[str, VoxelSize | None]) -> Iterator[str]:
+def problems(run: Run, voxel_sizes: Mapping[str, VoxelSize | None]) -> Iterator[str]:
     """Each starts with its key below the run. `voxel_sizes` are those of the training volumes."""
-    yield from _geometry_problems(run, voxel_sizes)
+    yield from run.problems() if run.task == "mask" else _ffn_problems(run)
     yield from _network_problems(run)
-    loss, output = run.loss.name, run.geometry.output_fov
+    rotates = run.task == "mask" and run.augment.rotation
+    for volume, size in voxel_sizes.items():
+        kinds, axes = run.geometry.axis_kinds(size), run.augment.permute or ()
+        if len({kinds[axis] for axis in axes}) > 1:
+            yield (
+                f"augment.permute: the axes {', '.join('zyx'[axis] for axis in axes)} differ in "
+                f"the model's sizes (fov {list(run.geometry.fov)}) or the voxel size of "
+                f"{volume!r}. Swap only axes that are alike."
+            )
+            break
+        if rotates and size and not math.isclose(size[1], size[2], rel_tol=0.05):
+            yield f"augment.rotation: it needs square pixels, and {volume!r} has {show(size)} nm."
+            break
+
+
+def _ffn_problems(run: FfnRun) -> Iterator[str]:
+    yield from _geometry_problems(run)
+    model, loss, output = run.model, run.loss.name, run.geometry.output_fov
+    if isinstance(model, TracerNetwork):
+        if run.geometry.fov[0] != 1:
+            yield f"model.fov: the tracer is 2-D; use {[1, *run.geometry.fov[1:]]}."
+        if (model.attention_block or 0) >= model.depth:
+            yield f"model.attention_block: {model.attention_block} is not below model.depth."
     if min(output[1:]) < (least := _SMALLEST_OUTPUT.get(loss, 1)):
         yield f"loss.name: {loss} needs an output of {least} or more in y and x, not {output}."
     if loss == "ot" and output[0] > 1:
@@ -96,7 +138,7 @@ def problems(run: FfnRun, voxel_sizes: Mapping[str, VoxelSize | None]) -> Iterat
         yield "loss.name: ot needs POT. Install ffnflow's extra `ot`."
 
 
-def _geometry_problems(run: FfnRun, voxel_sizes: Mapping[str, VoxelSize | None]) -> Iterator[str]:
+def _geometry_problems(run: FfnRun) -> Iterator[str]:
     geometry = run.geometry
     for key, size, limit, what in (
         ("canvas_fov", geometry.canvas_fov, geometry.fov, "the canvas lies inside the FOV"),
@@ -110,33 +152,20 @@ def _geometry_problems(run: FfnRun, voxel_sizes: Mapping[str, VoxelSize | None])
     ):
         if any(map(operator.gt, size, limit)):
             yield f"model.{key}: found {list(size)}, but {what}. Use at most {list(limit)}."
-    for volume, voxel_size in voxel_sizes.items():
-        kinds, axes = geometry.axis_kinds(voxel_size), run.augment.permute or ()
-        if len({kinds[axis] for axis in axes}) > 1:
-            yield (
-                f"augment.permute: the axes {', '.join('zyx'[axis] for axis in axes)} differ in "
-                f"fov {list(geometry.fov)}, deltas {list(geometry.deltas)} or the voxel size of "
-                f"{volume!r}. Swap only axes that are alike."
-            )
-            break
 
 
-def _network_problems(run: FfnRun) -> Iterator[str]:
+def _network_problems(run: Run) -> Iterator[str]:
     model = run.model
-    if isinstance(model, CustomNetwork):
+    if isinstance(model, CustomNetwork | CustomMaskNetwork):
         package = model.network.replace(":", ".").split(".")[0]
         in_project = importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])
         if not (in_project or importlib.util.find_spec(package)):
             yield f"model.network: {package} is neither installed nor in {Path.cwd()}."
         return
-    if model.norm != "batch":
-        cure = f"batch norm, and model.norm is {model.norm!r}. Use a network with `norm: batch`."
-        if model.adaptive_norm:
+    norm = model.layout.norm if isinstance(model, UNet) else getattr(model, "norm", "none")
+    if norm != "batch":
+        cure = f"batch norm, and model.norm is {norm!r}. Use a network with `norm: batch`."
+        if getattr(model, "adaptive_norm", False):
             yield f"model.adaptive_norm: this adapts {cure}"
         if run.optimizer.trainable == "norm_statistics":
             yield f"optimizer.trainable: norm_statistics refits {cure}"
-    if isinstance(model, TracerNetwork):
-        if run.geometry.fov[0] != 1:
-            yield f"model.fov: the tracer is 2-D; use {[1, *run.geometry.fov[1:]]}."
-        if (model.attention_block or 0) >= model.depth:
-            yield f"model.attention_block: {model.attention_block} is not below model.depth."

@@ -37,7 +37,7 @@ def project_jobs(*options: str) -> list[QueuedJob]:
 
 
 def last_state(job: Job) -> str:
-    comment = f"rule_{job.rule}_wildcards_{job.label}"  # as the plugin writes it
+    comment = f"rule_{job.rule}_wildcards_{job.label}".replace("/", "_")  # as the plugin writes it
     with suppress(UserError):
         for queued in reversed(project_jobs("--states=all")):
             if queued.comment == comment:

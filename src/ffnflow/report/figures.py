@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from ffnflow.io.manifest import Manifest
 from ffnflow.report.results import RunResult
 
 
@@ -32,13 +31,21 @@ def panel(pixels: np.ndarray) -> str:
     return _uri(png)
 
 
+_CURVES = {
+    "ffn": {"patch_loss": "Patch loss", "f1": "F1 (p ≥ 0.9)", "f1_at_half": "F1 (p ≥ 0.5)"},
+    "mask": {"loss": "Loss", "mean_dice": "Mean Dice", "accuracy": "Accuracy"},
+}
+
+
 def learning_curves(runs: Sequence[RunResult]) -> str:
+    """For runs of one task."""
     figure = Figure((10.5, 3.3), layout="constrained")
-    titles = {"patch_loss": "Patch loss", "f1": "F1 (p ≥ 0.9)", "f1_at_half": "F1 (p ≥ 0.5)"}
-    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+    for axes, (key, title) in zip(
+        figure.subplots(1, 3), _CURVES[runs[0].task].items(), strict=True
+    ):
         lines = [_draw_run(axes, run, key, f"C{i % 10}") for i, run in enumerate(runs)]
-        axes.set(title=title, xlabel="step", xlim=(0, None))
-        axes.set_ylim(0, None if key == "patch_loss" else 1)
+        axes.set(title=title, xlabel="step", xlim=(0, max(axes.get_xlim()[1], 1)))
+        axes.set_ylim(0, None if key.endswith("loss") else 1)
         axes.locator_params("x", nbins=5)
     names = [run.name for run in runs]
     figure.legend(lines, names, loc="outside upper center", ncols=6, frameon=False)
@@ -50,20 +57,24 @@ def _draw_run(axes: Axes, run: RunResult, key: str, colour: str) -> Line2D:
     [line] = axes.plot(
         curve.step, curve.get(key, []), ".-", color=colour, linewidth=1, markersize=2
     )
-    during = run.validation_curve
-    axes.plot(during.step, during.get(key, []), "--", color=colour, linewidth=1)
-    steps, scores = [row["step"] for row in run.sweep], [row["scores"][key] for row in run.sweep]
-    axes.plot(steps, scores, "o", color=colour, markerfacecolor="white", clip_on=False)
-    if key != "patch_loss" and run.sweep:
-        axes.axhline(run.sweep[0]["scores"]["baseline_f1"], color=colour, linestyle=":")
+    if key in (during := run.validation_curve):
+        axes.plot(during.step, during[key], "--", color=colour, linewidth=1)
+    if tried := {row["step"]: row["scores"][key] for row in run.sweep if key in row["scores"]}:
+        axes.plot(*zip(*tried.items(), strict=True), "o", color=colour, mfc="white", clip_on=False)
+        if key.startswith(run.headline[1]):
+            axes.axhline(run.sweep[0]["scores"][run.headline[2]], color=colour, linestyle=":")
     return line
 
 
-def class_balance(manifest: Manifest) -> str:
+def class_balance(run: RunResult) -> str:
+    assert run.manifest
+    available, drawn = run.manifest.available, run.manifest.drawn
+    meaning = {"sparse": "far from the mask (0) and near it (1)", "balanced": "class"}
+    xlabel = meaning.get(run.training.run.sampling.policy, "class (thin processes → thick ones)")
     figure = Figure((10.5, 2.4), layout="constrained")
     axes = figure.subplots()
-    axes.bar(list(manifest.available), list(manifest.available.values()), label="voxels available")
-    axes.axhline(manifest.per_class, color="C1", label="centres drawn")
-    axes.set(yscale="log", xlabel="class (thin processes → thick ones)")
+    axes.bar(list(available), list(available.values()), label="voxels available")
+    axes.plot(list(drawn), list(drawn.values()), "o", color="C1", label="centres drawn")
+    axes.set(yscale="log", xlabel=xlabel)
     figure.legend(loc="outside right upper", frameon=False)
     return _render(figure)

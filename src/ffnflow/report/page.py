@@ -11,7 +11,7 @@ import jinja2
 import pandas as pd
 import yaml
 
-from ffnflow.io.manifest import Manifest
+from ffnflow.metrics.overlays import colour
 from ffnflow.report import figures
 from ffnflow.report.results import RunResult
 from ffnflow.report.verdict import judge
@@ -40,8 +40,7 @@ def _cell(value: Any, column: str) -> str:
 
 def _galleries(run: RunResult, count: int) -> list[dict[str, Any]]:
     """The best and worst patches of the first held-out role."""
-    role = next((role for role in ("validation", "test") if role in run.roles), None)
-    if role is None or not count:
+    if (role := run.main_role) is None or not count:
         return []
     patches = run.roles[role]["patches"]
     places = range(len(patches))
@@ -63,10 +62,13 @@ def render(
     tables: Mapping[str, pd.DataFrame],
     config: Mapping[str, Any],
 ) -> str:
-    sharing: dict[str, tuple[list[str], Manifest]] = {}
+    sharing: dict[str, list[RunResult]] = {}
     for run in runs:
         if run.manifest:
-            sharing.setdefault(run.manifest.digest, ([], run.manifest))[0].append(run.name)
+            sharing.setdefault(run.manifest.digest, []).append(run)
+    by_task: dict[str, list[RunResult]] = {}
+    for run in runs:
+        by_task.setdefault(run.task, []).append(run)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ffnflow.report", "."),
         autoescape=True,
@@ -79,9 +81,11 @@ def render(
         runs=runs,
         verdicts={run.name: judge(run) for run in runs},
         tables={name: table.to_dict("records") for name, table in tables.items()},
-        curves=figures.learning_curves(runs),
+        by_task=by_task,
+        curves=[figures.learning_curves(group) for group in by_task.values()],
+        colour=lambda c: "rgb({} {} {})".format(*colour(c)) if c else "transparent",
         galleries={run.name: _galleries(run, settings.patches) for run in runs},
-        balances=[(names, figures.class_balance(manifest)) for names, manifest in sharing.values()],
+        balances=[(group, figures.class_balance(group[0])) for group in sharing.values()],
         config=yaml.safe_dump(
             config, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110
         ),

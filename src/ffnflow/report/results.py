@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ffnflow import layout
 from ffnflow.io.documents import Arrays, read_archive, read_json
 from ffnflow.io.manifest import Manifest
 from ffnflow.io.training import Training
+from ffnflow.metrics.classes import CLASS_SCORES, confusion_matrix
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class RunResult:
     def read(name: str, manifest: Path | None) -> "RunResult":
         files = layout.RunFiles(name)
         training = Training.read(files.training)
+        evaluation = read_json(files.evaluation, "evaluation")
+        evaluation["roles"] = dict(sorted(evaluation["roles"].items(), reverse=True))  # test last
         return RunResult(
             name=name,
             training=training,
@@ -35,8 +39,38 @@ class RunResult:
             validation_curve=read_table(training.folder / layout.VALIDATION_CURVE),
             curve=read_table(files.curve),
             pictures=read_archive(files.pictures, "pictures")[1],
-            **read_json(files.evaluation, "evaluation"),
+            **evaluation,
         )
+
+    @property
+    def task(self) -> str:
+        return self.training.run.task
+
+    @property
+    def main_role(self) -> str | None:
+        return next(iter(self.roles), None)
+
+    @property
+    def headline(self) -> tuple[str, str, str]:
+        """The name of the score that the run is judged by, its key, and its baseline's."""
+        if self.task == "mask":
+            return "Mean Dice", "mean_dice", "baseline_dice"
+        return "F1", "f1", "baseline_f1"
+
+    def confusion(self, role: str) -> np.ndarray:
+        """For a mask run."""
+        run = self.training.run
+        assert run.task == "mask"
+        return confusion_matrix(self.roles[role]["counts"], run.model.classes)
+
+    def by_class(self, role: str) -> dict[str, list[float | None]]:
+        """For a mask run. None where a class is neither in the truth nor predicted."""
+        matrix, scores = self.confusion(role), self.scores(role)
+        seen = matrix.sum(axis=0) + matrix.sum(axis=1)
+        return {
+            name: [scores[f"{name}_{c}"] if seen[c] else None for c in range(len(matrix))]
+            for name in CLASS_SCORES
+        }
 
     def scores(self, role: str) -> dict[str, float]:
         return self.roles[role]["scores"] if role in self.roles else {}

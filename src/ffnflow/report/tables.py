@@ -1,17 +1,20 @@
 """The result tables. Each is written as CSV, and most appear in the report."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ffnflow import layout
 from ffnflow.io.outcomes import Outcome
+from ffnflow.metrics.classes import is_cell
 from ffnflow.report.results import RunResult
 
 
 def _figures(result: Mapping[str, Any]) -> dict[str, float]:
-    return {**result["scores"], **result["counts"]}
+    counts = {key: count for key, count in result["counts"].items() if not is_cell(key)}
+    return {**result["scores"], **counts}
 
 
 def _table(rows: Iterable[Mapping[str, Any]], *first: str) -> pd.DataFrame:
@@ -25,10 +28,12 @@ def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
 
 def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
     roles = [(run, role, result) for run in runs for role, result in run.roles.items()]
+    masks = [(run, role) for run, role, _ in roles if run.task == "mask"]
     return {
         "runs": _table(
             {
                 "run": run.name,
+                "task": run.task,
                 "network": run.training.run.model.network,
                 "parameters": run.training.parameters,
                 "steps": run.training.steps,
@@ -86,12 +91,31 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
             "step",
         ),
         "classes": _table(
-            {"run": run.name, "class": int(c), "voxels": voxels, "records": run.manifest.per_class}
+            {"run": run.name, "class": int(c), "voxels": voxels, "records": run.manifest.drawn[c]}
             for run in runs
             if run.manifest
             for c, voxels in run.manifest.available.items()
         ),
+        "class_scores": _table(
+            (row for run, role in masks for row in _class_rows(run, role)), "run", "class"
+        ),
+        "confusion": _table(
+            (
+                {"run": run.name, "role": role, "truth": t, "predicted": p, "voxels": voxels}
+                for run, role in masks
+                for (t, p), voxels in np.ndenumerate(run.confusion(role))
+            ),
+            "run",
+            "truth",
+        ),
     }
+
+
+def _class_rows(run: RunResult, role: str) -> Iterator[dict[str, Any]]:
+    scores = run.by_class(role)
+    for c, voxels in enumerate(run.confusion(role).sum(axis=1).tolist()):
+        of_class = {name: values[c] for name, values in scores.items()}
+        yield {"run": run.name, "role": role, "class": c, "voxels": voxels, **of_class}
 
 
 def stage_table(labels: Mapping[str, Sequence[str]], runs: Sequence[RunResult]) -> pd.DataFrame:

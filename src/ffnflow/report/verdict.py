@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ffnflow.report.results import RunResult
 
-_CLEAR_MARGIN = 0.1  # of F1 over the baseline
+_CLEAR_MARGIN = 0.1  # of the headline score over its baseline
 _TREND_SHARE = 0.02  # a loss that changes by less is flat
 
 
@@ -16,32 +16,49 @@ class Verdict:
 
 
 def judge(run: RunResult) -> Verdict:
-    role = next((role for role in ("validation", "test") if role in run.roles), None)
+    role = run.main_role
     untrained = [f"This is the model of {run.training.run.init_from}, with no further training."]
     details = [_effort(run), *_trend(run)] if run.training.steps else untrained
     if role is None:
         advice = "Add a volume with `role: validation` to learn how good the model is."
         return Verdict("unknown", "Not scored", [advice, *details])
     scores = run.scores(role)
-    f1, baseline = scores["f1"], scores["baseline_f1"]
-    figures = (
-        f"On {role}, F1 is {f1:.2f}. Calling every voxel the object would score {baseline:.2f}. "
-        f"Precision is {scores['precision']:.2f}, recall {scores['recall']:.2f}, and F1 at "
-        f"p ≥ 0.5 is {scores['f1_at_half']:.2f}."
-    )
-    if f1 >= baseline + _CLEAR_MARGIN:
+    score, baseline = (scores[key] for key in run.headline[1:])
+    figures = _mask_figures(run, role) if run.task == "mask" else _ffn_figures(run, role)
+    if score >= baseline + _CLEAR_MARGIN:
         return Verdict("good", "Clearly better than the trivial baseline", [figures, *details])
-    if f1 > baseline:
+    if score > baseline:
         return Verdict("weak", "Barely better than the trivial baseline", [figures, *details])
     if not run.training.steps:
         return Verdict("bad", "No better than the trivial baseline", [figures, *details])
     advice = (
         "It finds the objects, but is not yet sure of them. Train for more steps."
-        if scores["f1_at_half"] > baseline
+        if scores.get("f1_at_half", 0) > baseline
         else "Train for more steps. If the loss does not fall, check that the labels fit the image."
     )
     headline = "No better than the trivial baseline: undertrained"
     return Verdict("bad", headline, [figures, advice, *details])
+
+
+def _ffn_figures(run: RunResult, role: str) -> str:
+    scores = run.scores(role)
+    return (
+        f"On {role}, F1 is {scores['f1']:.2f}. Calling every voxel the object would score "
+        f"{scores['baseline_f1']:.2f}. Precision is {scores['precision']:.2f}, recall "
+        f"{scores['recall']:.2f}, and F1 at p ≥ 0.5 is {scores['f1_at_half']:.2f}."
+    )
+
+
+def _mask_figures(run: RunResult, role: str) -> str:
+    scores, voxels = run.scores(role), run.confusion(role).sum(axis=1)
+    each = [
+        f"{scores[f'dice_{c}']:.2f} for class {c}" if voxels[c] else f"unknown for absent class {c}"
+        for c in range(1, len(voxels))
+    ]
+    return (
+        f"On {role}, Dice is {', '.join(each)}. The mean is {scores['mean_dice']:.2f}, and finding "
+        f"each class everywhere would score {scores['baseline_dice']:.2f}."
+    )
 
 
 def _effort(run: RunResult) -> str:

@@ -31,10 +31,18 @@ class Shard:
 
 
 class Census:
-    """The voxels that can be drawn, counted by class."""
+    """The voxels that can be drawn, counted by class.
+
+    `apart` keeps the sources apart: class c of source s is then class 256 s + c.
+    """
 
     def __init__(
-        self, sources: Sequence[Partitions], margin: Vec3, include_background: bool, comm: Comm
+        self,
+        sources: Sequence[Partitions],
+        margin: Vec3,
+        include_background: bool,
+        comm: Comm,
+        apart: bool = False,
     ) -> None:
         self._sources, self._comm = sources, comm
         self._blocks = [
@@ -50,8 +58,13 @@ class Census:
         counts[:, NEVER] = 0
         if not include_background:
             counts[:, BACKGROUND] = 0
-        self.sizes = counts.sum(axis=0)  # (256,)
-        self._first_numbers = counts.cumsum(axis=0) - counts
+        self._pools = np.array([index * apart for index, _ in self._blocks], int)
+        self._first_numbers, sizes = np.empty_like(counts), []
+        for pool in range(len(sources) if apart else 1):
+            pooled = counts[self._pools == pool]
+            self._first_numbers[self._pools == pool] = pooled.cumsum(axis=0) - pooled
+            sizes.append(pooled.sum(axis=0))
+        self.sizes = np.concatenate(sizes)
         if not self.sizes.any():
             raise UserError(_why_no_centres(sources, margin, found))
 
@@ -62,7 +75,7 @@ class Census:
     def quotas_for_total(self, total: int) -> np.ndarray:
         """`total` draws, spread over the classes as evenly as they divide."""
         classes = np.flatnonzero(self.sizes)
-        quotas = np.zeros(256, np.int64)
+        quotas = np.zeros_like(self.sizes)
         quotas[classes] = np.diff(np.arange(len(classes) + 1) * total // len(classes))
         return quotas
 
@@ -74,7 +87,8 @@ class Census:
         A class smaller than its quota is repeated whole, then topped up without replacement.
         """
         comm, total = self._comm, int(quotas.sum())
-        keys = rng.integers(0, 2**64, (257, _ROUNDS), np.uint64)  # each class's, then the shuffle's
+        # One row for each class, then one for the shuffle.
+        keys = rng.integers(0, 2**64, (len(quotas) + 1, _ROUNDS), np.uint64)
         starts = np.cumsum([0, *(source.classes.box.voxels for source in self._sources)])
         mine = range(comm.rank, math.ceil(total / shard_size), comm.size)
         voxels = np.empty(len(mine) * shard_size, np.int64)  # indices into all sources, end to end
@@ -98,14 +112,17 @@ class Census:
             return np.empty((0, 2), np.int64)
         index, box = self._blocks[block]
         classes = self._read(block)
-        repeats = -(-quotas // np.maximum(self.sizes, 1))
-        most = np.minimum(np.bincount(classes.ravel(), minlength=256) * repeats, quotas).sum()
+        base = 256 * self._pools[block]
+        wanted = quotas[base : base + 256]
+        repeats = -(-wanted // np.maximum(self.sizes[base : base + 256], 1))
+        most = np.minimum(np.bincount(classes.ravel(), minlength=256) * repeats, wanted).sum()
         _, height, width = self._sources[index].classes.shape
         strides = np.array([height * width, width, 1])
         corner = starts[index] + strides @ box.start
         drawn = np.empty((most, 2), np.int64)
         numbers = self._first_numbers[block].copy()
-        return drawn[: _draw(classes, corner, strides, numbers, self.sizes, quotas, keys, drawn)]
+        count = _draw(classes, base, corner, strides, numbers, self.sizes, quotas, keys, drawn)
+        return drawn[:count]
 
     def _locate(self, voxels: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         volumes = np.searchsorted(starts, voxels, "right") - 1
@@ -169,6 +186,7 @@ def permute(index: int, size: int, keys: np.ndarray) -> int:
 @numba.njit(cache=True)
 def _draw(
     classes: np.ndarray,
+    base: int,
     corner: int,
     strides: np.ndarray,
     numbers: np.ndarray,
@@ -180,12 +198,12 @@ def _draw(
     total, first_draws = quotas.sum(), quotas.cumsum() - quotas
     count = 0
     for z, y, x in np.ndindex(classes.shape):
-        c = classes[z, y, x]
+        c = base + classes[z, y, x]
         if quotas[c] == 0:
             continue
-        for draw in range(permute(numbers[c], sizes[c], keys[c]), quotas[c], sizes[c]):
-            drawn[count, 0] = permute(first_draws[c] + draw, total, keys[256])
+        for draw in range(permute(numbers[c - base], sizes[c], keys[c]), quotas[c], sizes[c]):
+            drawn[count, 0] = permute(first_draws[c] + draw, total, keys[-1])
             drawn[count, 1] = corner + z * strides[0] + y * strides[1] + x
             count += 1
-        numbers[c] += 1
+        numbers[c - base] += 1
     return count

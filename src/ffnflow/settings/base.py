@@ -56,7 +56,8 @@ def _without_empty_sections(settings: Settings, values: dict[str, Any]) -> dict[
     for key in list(values):
         if isinstance(section := getattr(settings, key), Settings):
             values[key] = _without_empty_sections(section, values[key])
-            if not values[key] and not type(settings).model_fields[key].is_required():
+            # An optional section means something by being there, as `early_stop: {}` does.
+            if not values[key] and isinstance(type(settings).model_fields[key].default, Settings):
                 del values[key]
     return values
 
@@ -100,9 +101,8 @@ Triple = BeforeValidator(_as_triple)
 Name = Annotated[str, AfterValidator(_check_name)]
 Point = Annotated[tuple[int, int, int], Triple]
 Extent = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], Triple]
-OddSize = Annotated[
-    tuple[PositiveInt, PositiveInt, PositiveInt], Triple, AfterValidator(_check_odd)
-]
+Size = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], Triple]
+OddSize = Annotated[Size, AfterValidator(_check_odd)]
 Nanometres = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], Triple]
 Ids = Annotated[tuple[int, ...], Listed, AfterValidator(lambda ids: tuple(sorted(set(ids))))]
 

@@ -1,5 +1,6 @@
 """A whole config, and how it is read."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,11 +10,12 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from ffnflow.errors import UserError, suggest
 from ffnflow.settings.base import Name, Settings, explained
-from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.runs import AnyRun
 from ffnflow.settings.stages import (
     CoordinateSettings,
     EvaluationSettings,
     PartitionSettings,
+    PredictionSettings,
     ReportSettings,
 )
 from ffnflow.settings.volumes import Role, VolumeRow
@@ -43,11 +45,12 @@ def _rows(volumes: Any) -> Any:
 class Config(Settings):
     volumes: Annotated[list[VolumeRow], BeforeValidator(_rows)]
     """A list of volumes, or the path of a TSV or CSV table with their keys as columns."""
-    runs: Annotated[dict[Name, FfnRun], Field(min_length=1)]
+    runs: Annotated[dict[Name, AnyRun], Field(min_length=1)]
     """The networks to train and compare, by name."""
     partitions: PartitionSettings = PartitionSettings()
     coordinates: CoordinateSettings = CoordinateSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    segmentation: PredictionSettings = PredictionSettings()
     report: ReportSettings = ReportSettings()
     random_seed: NonNegativeInt = 0
     """Decides the coordinates, first weights, augmentation and evaluation patches."""
@@ -59,14 +62,21 @@ class Config(Settings):
         names = Counter(volume.name for volume in self.volumes)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"volumes: the name {repeated[0]!r} is used twice; give each its own")
-        for name, run in self.runs.items():
-            if not run.steps and not self.with_role("validation", "test"):
-                raise ValueError(f"runs.{name} only evaluates, so add a validation or test volume")
-            if run.records.validation_steps and not self.with_role("validation"):
-                raise ValueError(f"runs.{name}.records.validation_steps needs a validation volume")
-        if not self.with_role("train") and any(run.steps for run in self.runs.values()):
-            raise ValueError("volumes: none has `role: train`, so there is nothing to learn from")
         labelled = {volume.name for volume in self.volumes if volume.role != "predict"}
+        for name, run in self.runs.items():
+            for volume in set(run.sampling.volumes or ()) - labelled:
+                advice = suggest(volume, labelled)
+                raise ValueError(f"runs.{name}.sampling.volumes: no labelled {volume!r}. {advice}")
+            roles = {row.role for row in self.volumes_of(name)}
+            if run.steps and "train" not in roles:
+                raise ValueError(
+                    f"runs.{name}: of its volumes, none has `role: train`, so there is nothing to "
+                    "learn from"
+                )
+            if run.task == "ffn" and not (run.steps or roles - {"train"}):
+                raise ValueError(f"runs.{name} only evaluates, so add a validation or test volume")
+            if run.records.validation_steps and "validation" not in roles:
+                raise ValueError(f"runs.{name}.records.validation_steps needs a validation volume")
         for key in ("ids", "exclusion_spheres"):
             for name in getattr(self.partitions, key).keys() - labelled:
                 advice = suggest(name, labelled)
@@ -76,6 +86,30 @@ class Config(Settings):
     def with_role(self, *roles: Role) -> list[VolumeRow]:
         """Sorted by name, so that the order of the rows changes no result."""
         return sorted((row for row in self.volumes if row.role in roles), key=lambda row: row.name)
+
+    def volumes_of(self, name: str) -> list[VolumeRow]:
+        """Those that a run trains and is scored on."""
+        run, rows = self.runs[name], self.with_role("train", "validation", "test")
+        if run.sampling.volumes:
+            return [row for row in rows if row.name in run.sampling.volumes]
+        others = [other for other in self.runs.values() if other.task != run.task]
+        claimed = {volume for other in others for volume in other.sampling.volumes or ()}
+        if run.task == "mask":  # it would wait for its own prediction
+            claimed |= {row.name for row in self.chained_to(name)}
+        return [row for row in rows if row.name not in claimed]
+
+    def links(self, row: VolumeRow) -> dict[str, tuple[str, int | None]]:
+        """For each key of the row that says `runs.<run>[<class>]`, the run and the class."""
+        links = {}
+        for key in ("membrane", "exclude"):
+            match = re.fullmatch(r"runs\.(.+?)(?:\[(\d+)\])?", row.references.get(key, ""))
+            if match and match[1] in self.runs:
+                links[key] = match[1], int(match[2]) if match[2] else None
+        return links
+
+    def chained_to(self, name: str) -> list[VolumeRow]:
+        """The volumes that name this run's prediction."""
+        return [row for row in self.volumes if name in dict(self.links(row).values())]
 
 
 class _Loader(yaml.SafeLoader):

@@ -3,25 +3,18 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     Field,
     PositiveInt,
     model_validator,
 )
 
 from ffnflow.geometry import FfnGeometry, Vec3, VoxelSize, vec3
-from ffnflow.settings.base import Listed, Settings
+from ffnflow.settings.base import Settings
 from ffnflow.settings.losses import LossSettings
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork
-from ffnflow.settings.training import RunSettings
+from ffnflow.settings.training import Augment, RunSettings, Sampling
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
-Axis = Annotated[
-    Annotated[int, Field(ge=0, le=2)],
-    BeforeValidator(lambda axis: "zyx".index(axis) if axis in ("z", "y", "x") else axis),
-]
-Axes = Annotated[tuple[Axis, ...], Listed, AfterValidator(lambda axes: tuple(sorted(set(axes))))]
 
 
 class Thresholds(Settings):
@@ -35,7 +28,7 @@ class Thresholds(Settings):
     """The FOV moves only to where the canvas reaches this."""
 
 
-class FfnSampling(Thresholds):
+class FfnSampling(Thresholds, Sampling):
     policy: Literal["fixed", "max_pred_moves"] = "fixed"
     """Visit a grid of offsets, or follow the best voxel of each face as flood filling does."""
     fov_moves: PositiveInt = 1
@@ -55,13 +48,6 @@ class FfnSampling(Thresholds):
         return self
 
 
-class FfnAugment(Settings):
-    permute: Axes | None = None
-    """Axes to swap at random, such as `[y, x]`. Default: all of equal size and voxel size."""
-    reflect: Axes = (0, 1, 2)
-    """Axes to mirror at random."""
-
-
 def default_fov(voxel_size: VoxelSize | None) -> Vec3:
     if voxel_size is None:
         return 33, 33, 33
@@ -71,11 +57,11 @@ def default_fov(voxel_size: VoxelSize | None) -> Vec3:
 
 class FfnRun(RunSettings):
     task: Literal["ffn"] = "ffn"
-    """What the run learns."""
+    """What the run learns: `ffn` or `mask`. Each has its own `model`, `loss` and `sampling`."""
     model: AnyNetwork = StandardNetwork()
     loss: LossSettings = LossSettings()
     sampling: FfnSampling = FfnSampling()
-    augment: FfnAugment = FfnAugment()
+    augment: Augment = Augment()
 
     def with_fov(self, fov: Vec3) -> Self:
         """Fill in the sizes that the config leaves to be derived."""

@@ -1,13 +1,21 @@
 """Everything that one job of each rule is told. A stage never sees the rest of the config."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ffnflow import layout
 from ffnflow.geometry import Vec3
 from ffnflow.settings.base import Settings, canonical_json
-from ffnflow.settings.ffn import FfnRun
-from ffnflow.settings.stages import CoordinateRules, PartitionRules, ReportSettings, Sphere
+from ffnflow.settings.mask import SparseDraw
+from ffnflow.settings.runs import AnyRun
+from ffnflow.settings.stages import (
+    CoordinateRules,
+    PartitionRules,
+    PredictionSettings,
+    ReportSettings,
+    Sphere,
+)
 from ffnflow.settings.volumes import VolumeSource
 
 
@@ -26,6 +34,10 @@ class Job(Settings):
     @property
     def outcome(self) -> Path:
         return layout.outcome(self.rule, self.label)
+
+    def saved_work(self) -> Iterable[Path]:
+        """Files that another try would go on from."""
+        return ()
 
     def argument(self) -> str:
         return canonical_json(self.changed())
@@ -53,6 +65,9 @@ class PartitionJob(Job):
     rules: PartitionRules = PartitionRules()
     ids: tuple[int, ...] | None = None
     spheres: tuple[Sphere, ...] = ()
+    # For a mask run: keep each voxel's label, or with `sparse` whether one above 0 is in `radius`.
+    classes: int | None = None
+    sparse: bool = False
 
 
 class CoordinateJob(Job):
@@ -61,6 +76,7 @@ class CoordinateJob(Job):
 
     partitions: dict[str, Path]  # by volume
     rules: CoordinateRules
+    sparse: SparseDraw | None = None
     seed: int
 
 
@@ -69,6 +85,7 @@ class HeldOutJob(Job):
 
     partitions: dict[str, dict[str, Path]]  # by role and volume
     margin: Vec3
+    tile: Vec3 | None = None  # a mask run is scored on tiles of this size, and needs no margin
     patches: int
     seed: int
 
@@ -76,32 +93,48 @@ class HeldOutJob(Job):
 class TrainJob(Job):
     rule = "train_model"
     uses_mpi = uses_tensorflow = saves_on_signal = True
-    untracked = {"run": {"records"}}
+    untracked = {"run": {"records", "segmentation"}}
 
-    run: FfnRun
+    run: AnyRun
     volumes: list[str]
     manifest: Path
     initial_model: Path | None = None
     seed: int
 
+    def saved_work(self) -> Iterable[Path]:
+        return layout.RunFiles(self.label).checkpoints.glob("*/step-*.npz")
+
 
 class AdoptJob(Job):
     rule = "adopt_model"
-    untracked = {"run": {"records"}}
+    untracked = {"run": {"records", "segmentation"}}
 
-    run: FfnRun
+    run: AnyRun
     model: Path
 
 
 class EvaluateJob(Job):
     rule = "evaluate_model"
     uses_tensorflow = True
-    untracked = {"run": True}  # a change to it reruns the training anyway
+    untracked = {"run": {"records"}}
 
-    run: FfnRun  # from the config, which alone may name code to import
+    run: AnyRun  # from the config, which alone may name code to import
     checkpoints: int
     max_step: int | None = None
     batch_size: int
+
+
+class PredictJob(Job):
+    rule = "predict_volume"
+    uses_mpi = uses_tensorflow = saves_on_signal = True
+
+    model: Path
+    network: str | None = None  # code that the config allows the model to import
+    volume: VolumeSource
+    settings: PredictionSettings = PredictionSettings()
+
+    def saved_work(self) -> Iterable[Path]:
+        return layout.unfinished(layout.prediction(self.label)).glob(layout.JOURNALS)
 
 
 class ReportJob(Job):
@@ -110,5 +143,6 @@ class ReportJob(Job):
     settings: ReportSettings = ReportSettings()
     manifests: dict[str, Path | None]  # by run
     roles: dict[str, str]  # by volume
+    volumes: dict[str, list[str]]  # by run
     sections: dict[str, Any]  # the top-level settings that no output records
     labels: dict[str, list[str]]  # of the jobs of some rules, to find their time and memory

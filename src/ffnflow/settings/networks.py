@@ -8,6 +8,7 @@ from ffnflow.errors import suggest
 from ffnflow.settings.base import Extent, OddSize, Settings
 
 Activation = Literal["relu", "leaky_relu"]
+ImportPath = Annotated[str, Field(pattern=r"^\w+(\.\w+)*[.:]\w+$")]
 CanvasInput = Literal["logit", "tanh"]
 
 
@@ -80,7 +81,7 @@ class TracerNetwork(BuiltInNetwork):
 class CustomNetwork(Network):
     """Your own network. It has the keys from `fov` to `adaptive_norm`, and these."""
 
-    network: Annotated[str, Field(pattern=r"^\w+(\.\w+)*[.:]\w+$")]
+    network: ImportPath
     """`module:function`. [Training](training.md#your-own-network) shows one."""
     arguments: dict[str, JsonValue] = {}
     """Keyword arguments for the function."""

@@ -8,6 +8,7 @@ from typing import Any
 from ffnflow import layout
 from ffnflow.settings.base import Settings
 from ffnflow.settings.config import Config
+from ffnflow.settings.mask import MaskRun
 
 _INTRODUCTION = """\
 # Config reference
@@ -33,9 +34,10 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _section(settings: type[Settings], path: str, seen: set[type]) -> Iterator[str]:
-    yield f"\n## {f'`{path}`' if path else 'Top level'}\n"
+    of_masks = settings.__module__.startswith("ffnflow.settings.mask")
+    yield f"\n## {f'`{path}`' if path else 'Top level'}{' of a mask run' * of_masks}\n"
     network = settings.model_fields.get("network")
-    is_variant = network and network.is_required()
+    is_variant = (network and network.is_required()) or settings is MaskRun
     if network:
         yield f"{settings.__doc__}\n"
     yield "| Key | Default | Meaning |\n|---|---|---|"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from ffnflow.settings.base import Extent, Ids, Listed, Name, Point, Settings
+from ffnflow.settings.base import Extent, Ids, Listed, Name, Point, Settings, Size
 
 DEFAULT_THRESHOLDS = (0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 MOST_PICTURES = 20
@@ -70,13 +70,32 @@ class CoordinateSettings(CoordinateRules):
 
 class EvaluationSettings(Settings):
     patches: PositiveInt = 300
-    """Centres scored for each held-out role, shared equally among its volumes and their classes."""
+    """Centres scored for each held-out role, shared equally among its volumes and their classes.
+    For a mask run: the most tiles."""
     checkpoints: PositiveInt = 5
     """How many checkpoints to try on validation, evenly spaced and including the last."""
     max_step: PositiveInt | None = None
     """Leave out checkpoints after this step."""
     batch_size: PositiveInt = 8
     """Patches in one pass of the network."""
+
+
+class TileSettings(Settings):
+    tile: Size | None = None
+    """What a U-Net predicts at a time. It sets the memory, and not the result. Default:
+    `label_size`, but at least 64 in y and x, or 16×256×256 for an output of one section."""
+    context: Extent | None = None
+    """The image read around a tile by a U-Net with `same` padding. Default: all that can affect
+    it. Less is faster, and may leave seams."""
+
+
+class PredictionSettings(TileSettings):
+    probabilities: bool = False
+    """Also write each class's probability."""
+    blank_variance: NonNegativeFloat | None = None
+    """Tiles whose grey values have at most this variance become class 0, without the network."""
+    ranks: PositiveInt = 1
+    """MPI ranks that share the tiles, one for each GPU. The result does not depend on it."""
 
 
 class ReportSettings(Settings):

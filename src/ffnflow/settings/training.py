@@ -1,9 +1,10 @@
 """The settings of a run that every task shares."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -12,10 +13,30 @@ from pydantic import (
     model_validator,
 )
 
-from ffnflow.settings.base import Listed, Settings
+from ffnflow.settings.base import Listed, Name, Settings
 from ffnflow.settings.stages import CoordinateRules
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+Axis = Annotated[
+    Annotated[int, Field(ge=0, le=2)],
+    BeforeValidator(lambda axis: "zyx".index(axis) if axis in ("z", "y", "x") else axis),
+]
+Axes = Annotated[tuple[Axis, ...], Listed, AfterValidator(lambda axes: tuple(sorted(set(axes))))]
+
+
+class Sampling(Settings):
+    volumes: Annotated[tuple[Name, ...], Listed, Field(min_length=1)] | None = None
+    """The volumes that the run trains and is scored on. Default: all that no run of another task
+    lists here, and that do not name this run's prediction."""
+
+
+class Augment(Settings):
+    permute: Axes | None = None
+    """Axes to swap at random, such as `[y, x]`. Default: all of equal size and voxel size."""
+    reflect: Axes = (0, 1, 2)
+    """Axes to mirror at random."""
 
 
 class OptimizerSettings(Settings):
@@ -47,7 +68,8 @@ class OptimizerSettings(Settings):
 
 class EarlyStop(Settings):
     score: Annotated[float, Field(ge=0, lt=1)] = 0.97
-    """Stop once precision and recall on the training patches both exceed this."""
+    """Stop once precision and recall on the training patches both exceed this. For masks, these
+    are means over the classes above 0."""
     min_patches: PositiveInt = 100
     """Judge only once this many patches have finished since the last check, over all workers."""
     every_steps: PositiveInt = 100
@@ -136,6 +158,8 @@ class RecordSettings(Settings):
 
 
 class RunSettings(Settings):
+    has_one_scale: ClassVar[bool] = False  # else each volume is normalised by its own statistics
+
     steps: NonNegativeInt = 10_000
     """Optimiser updates in all, whatever the number of workers. Raising it continues the run.
     0 only evaluates `init_from`."""

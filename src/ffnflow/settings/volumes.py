@@ -27,7 +27,14 @@ class Membrane(Settings):
     """Default: measured."""
 
 
-def _as_membrane(value: Any) -> Any:
+class Exclusion(Settings):
+    path: str
+    """Written like `image`."""
+    ids: Ids = ()
+    """The values that exclude a voxel. Default: all but 0."""
+
+
+def _as_section(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
 
 
@@ -40,7 +47,7 @@ class VolumeSource(Settings):
     """`path:dataset` in HDF5 or Zarr, or the path alone if it holds one array. Add `[c]` for
     one channel of a z,y,x,c array."""
     labels: str | None = None
-    """Integer object ids, written like `image`. 0 is no object."""
+    """Integers, written like `image`: object ids with 0 for none, or the classes of a mask run."""
     box: Annotated[str, BeforeValidator(_check_box)] = ":,:,:"
     """The part to use, as `"z0:z1,y0:y1,x0:x1"` in the image's voxels. A bound may be empty."""
     offset: Point | None = None
@@ -49,15 +56,19 @@ class VolumeSource(Settings):
     """In nm. Default: the image's `resolution` or `voxel_size` attribute."""
     ignore_ids: Ids = ()
     """Labels whose voxels get no centres, no loss and no score."""
-    exclude: str | None = None
-    """A volume whose non-zero voxels are treated like `ignore_ids`. It may be coarser."""
+    exclude: Annotated[Exclusion | None, BeforeValidator(_as_section)] = None
+    """A volume whose non-zero voxels are treated like `ignore_ids`. It may be coarser, or
+    [a mask run's prediction](masks.md#chaining). Give its path alone, or the keys below."""
+    weights: str | None = None
+    """The weight of each voxel in the loss: an array of the labels' shape."""
     mean: float | None = None
     """The network sees (image − mean) / stddev. Default: measured."""
     stddev: PositiveFloat | None = None
     """Default: measured."""
 
-    membrane: Annotated[Membrane | None, BeforeValidator(_as_membrane)] = None
-    """A membrane map for runs with `model.membrane`: its path alone, or the keys below."""
+    membrane: Annotated[Membrane | None, BeforeValidator(_as_section)] = None
+    """A membrane map for runs with `model.membrane`, which may be a mask run's prediction. Give
+    its path alone, or the keys below."""
 
     def box_in(self, shape: Vec3) -> Box:
         bounds = [axis.split(":") for axis in self.box.split(",")]
@@ -69,14 +80,16 @@ class VolumeSource(Settings):
     @property
     def references(self) -> dict[str, str]:
         """The arrays that this volume reads, by key."""
-        given = {"image": self.image, "labels": self.labels, "exclude": self.exclude}
+        given = {"image": self.image, "labels": self.labels, "weights": self.weights}
+        given["exclude"] = self.exclude.path if self.exclude else None
         given["membrane"] = self.membrane.path if self.membrane else None
         return {key: reference for key, reference in given.items() if reference}
 
 
 class VolumeRow(VolumeSource):
     role: Role
-    """`validation` chooses the checkpoint; `test` is scored once; `predict` has no truth."""
+    """`validation` chooses the checkpoint; `test` is scored once; mask runs are applied to
+    `predict`, which has no truth."""
 
     @model_validator(mode="after")
     def _needs_labels(self) -> Self:

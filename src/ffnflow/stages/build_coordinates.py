@@ -10,12 +10,15 @@ import numpy as np
 
 from ffnflow import layout
 from ffnflow.comm import Comm
+from ffnflow.errors import UserError
 from ffnflow.io.atomic import atomic_path, remove_partial_files
 from ffnflow.io.manifest import Manifest
 from ffnflow.io.partitions import Partitions, open_partitions
 from ffnflow.io.tfrecord import encode_records
+from ffnflow.sampling.classes import FAR, NEAR, warn_of_absent_classes
 from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.jobs import CoordinateJob
+from ffnflow.settings.mask import SparseDraw
 from ffnflow.settings.stages import CoordinateRules
 from ffnflow.stages.runner import Machine
 
@@ -24,16 +27,49 @@ log = logging.getLogger(__name__)
 
 def build_coordinates(job: CoordinateJob, machine: Machine) -> None:
     sources = [open_partitions(name, str(path)) for name, path in sorted(job.partitions.items())]
-    write_coordinates(sources, job.rules, job.seed, layout.manifest(job.label), machine.comm)
+    if "class_voxels" in sources[0].classes.attributes:
+        warn_of_absent_classes([one.classes.attributes["class_voxels"] for one in sources])
+    path = layout.manifest(job.label)
+    write_coordinates(sources, job.rules, job.seed, path, machine.comm, job.sparse)
+
+
+def _sparse_quotas(census: Census, draw: SparseDraw, names: Sequence[str]) -> np.ndarray:
+    wanted = np.zeros_like(census.sizes).reshape(len(names), 256)
+    wanted[:, NEAR] = math.floor(draw.samples * draw.true_ratio)
+    wanted[:, FAR] = draw.samples - wanted[:, NEAR]
+    quotas = np.minimum(wanted, census.sizes.reshape(wanted.shape))  # without replacement
+    for volume, side in np.argwhere(quotas < wanted):
+        log.warning(
+            f"Warning: {names[volume]} has {quotas[volume, side]:,} centres "
+            f"{'near' if side == NEAR else 'far from'} the mask, not {wanted[volume, side]:,}."
+        )
+    if not quotas.any():
+        raise UserError(f"No centre suits sampling.true_ratio {draw.true_ratio}. Use 0.8.")
+    return quotas.ravel()
+
+
+def _by_class(counts: np.ndarray, classes: np.ndarray) -> dict[str, int]:
+    pooled = counts.reshape(-1, 256).sum(axis=0)
+    return {str(c): int(pooled[c]) for c in classes}
 
 
 def write_coordinates(
-    sources: Sequence[Partitions], rules: CoordinateRules, seed: int, path: Path, comm: Comm
+    sources: Sequence[Partitions],
+    rules: CoordinateRules,
+    seed: int,
+    path: Path,
+    comm: Comm,
+    sparse: SparseDraw | None = None,
 ) -> Manifest:
     """Write the shards beside the manifest at `path`. The manifest comes last."""
     margin, names = rules.margin or (0, 0, 0), [source.name for source in sources]
-    census = Census(sources, margin, rules.include_background, comm)
-    quotas = census.equal_quotas(rules.max_per_class)
+    census = Census(sources, margin, rules.include_background, comm, apart=bool(sparse))
+    quotas = (
+        _sparse_quotas(census, sparse, names)
+        if sparse
+        else census.equal_quotas(rules.max_per_class)
+    )
+    classes = np.unique(np.flatnonzero(census.sizes) % 256)
     count = math.ceil(quotas.sum() / SHARD_SIZE)
     if comm.rank == 0:
         for stale in (path, *path.parent.glob("coordinates-*-of-*.tfrecord.gz")):
@@ -53,15 +89,12 @@ def write_coordinates(
     manifest = Manifest(
         volumes=names,
         shards={name: records for _, name, records, _ in shards},
-        available={str(c): int(census.sizes[c]) for c in np.flatnonzero(census.sizes)},
-        per_class=int(quotas.max()),
+        available=_by_class(census.sizes, classes),
+        drawn=_by_class(quotas, classes),
         rules=rules.model_dump(mode="json"),
         digest=hashlib.sha256(b"".join(digest for *_, digest in shards)).hexdigest(),
     )
     if comm.rank == 0:
         manifest.write(path)
-    log.info(
-        f"{quotas.sum():,} records, {manifest.per_class:,} for each of {len(manifest.available)} "
-        f"classes. Ranks: {comm.size}."
-    )
+    log.info(f"{quotas.sum():,} records from {len(classes)} classes. Ranks: {comm.size}.")
     return manifest

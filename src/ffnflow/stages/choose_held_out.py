@@ -1,14 +1,21 @@
 """The centres that a run is validated and tested on. Training waits for them, so that a
 held-out volume without any is found before the long job and not after it."""
 
+import logging
+
 import numpy as np
 
 from ffnflow import layout
+from ffnflow.comm import Comm
+from ffnflow.errors import UserError
+from ffnflow.geometry import round_up
 from ffnflow.io.documents import write_json
-from ffnflow.io.partitions import open_partitions
+from ffnflow.io.partitions import NEVER, Partitions, open_partitions
 from ffnflow.sampling.coordinates import Census
 from ffnflow.settings.jobs import HeldOutJob
 from ffnflow.stages.runner import Machine
+
+log = logging.getLogger(__name__)
 
 
 def choose_held_out(job: HeldOutJob, machine: Machine) -> None:
@@ -18,8 +25,32 @@ def choose_held_out(job: HeldOutJob, machine: Machine) -> None:
         shares = np.diff(np.arange(len(files) + 1) * job.patches // len(files))
         for (name, path), share in zip(sorted(files.items()), shares, strict=True):
             source = open_partitions(name, str(path))
-            census = Census([source], job.margin, include_background=False, comm=machine.comm)
-            quotas = census.quotas_for_total(max(share, 1))
-            for shard in census.draw(quotas, np.random.default_rng(job.seed)):
-                centers[role] += [(name, center) for center in shard.centers.tolist()]
+            choose = _tiles if job.tile else _balanced
+            chosen = choose(source, max(share, 1), job, np.random.default_rng(job.seed))
+            centers[role] += [(name, center) for center in chosen.tolist()]
     write_json(layout.RunFiles(job.label).held_out, "held-out centres", centers)
+
+
+def _balanced(
+    source: Partitions, count: int, job: HeldOutJob, rng: np.random.Generator
+) -> np.ndarray:
+    census = Census([source], job.margin, include_background=False, comm=Comm())
+    return np.concatenate([s.centers for s in census.draw(census.quotas_for_total(count), rng)])
+
+
+def _tiles(source: Partitions, count: int, job: HeldOutJob, rng: np.random.Generator) -> np.ndarray:
+    """The centres of all tiles that hold some truth, or of a random `count` of them."""
+    assert job.tile
+    corners, lots, found = np.empty((0, 3), int), np.empty(0), 0
+    for block in source.classes.box.blocks(round_up((64, 128, 128), job.tile)):
+        known = source.classes.read(block) != NEVER
+        for axis, size in enumerate(job.tile):
+            known = np.logical_or.reduceat(known, range(0, known.shape[axis], size), axis)
+        new = np.argwhere(known) * job.tile + block.start
+        corners, lots = np.vstack([corners, new]), np.append(lots, rng.random(len(new)))
+        kept, found = np.sort(np.argsort(lots)[:count]), found + len(new)
+        corners, lots = corners[kept], lots[kept]
+    if not found:
+        raise UserError(f"{source.name!r} has no truth to score: all is ignored or excluded.")
+    log.info(f"{source.name}: scoring {len(corners):,} of {found:,} tiles.")
+    return corners + source.origin + (np.array(job.tile) - 1) // 2

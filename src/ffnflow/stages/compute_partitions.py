@@ -1,15 +1,18 @@
 """The partitions of one volume at one radius."""
 
 import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import h5py
 import numpy as np
 
 from ffnflow import layout
-from ffnflow.geometry import Box, add, negate
+from ffnflow.geometry import Box, Vec3, add, negate
 from ffnflow.io.atomic import atomic_path
 from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.partitions import BACKGROUND, DATASET, NEVER, write_partitions
+from ffnflow.io.partitions import BACKGROUND, BLOCK, DATASET, NEVER, write_partitions
+from ffnflow.sampling.classes import count_classes, near_mask, read_classes
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.jobs import PartitionJob
 from ffnflow.settings.stages import Sphere
@@ -20,8 +23,28 @@ log = logging.getLogger(__name__)
 
 def compute_partitions(job: PartitionJob, machine: Machine) -> None:
     volume = LabelledVolume(job.volume)
+    if job.classes:
+        _partition_by_class(job, volume, job.classes)
+    else:
+        _partition_by_thickness(job, volume, machine.threads)
+
+
+def _partition_by_class(job: PartitionJob, volume: LabelledVolume, classes: int) -> None:
+    voxels = np.zeros(256, np.int64)
+
+    def blocks() -> Iterator[tuple[Box, np.ndarray]]:
+        for box in volume.label_box.blocks(BLOCK):
+            context = box.grow(job.radius) & volume.label_box
+            labels, inside = read_classes(volume, context, classes), box.slices_in(context)
+            voxels[:] += count_classes(labels[inside])
+            yield box, (near_mask(labels, job.radius) if job.sparse else labels)[inside]
+
+    _write(job, volume, (0, 0, 0), blocks(), class_voxels=voxels[:classes])  # filled by then
+    log.info(f"{job.volume.name}: the voxels of each class are {voxels[:classes].tolist()}.")
+
+
+def _partition_by_thickness(job: PartitionJob, volume: LabelledVolume, threads: int) -> None:
     region = volume.label_box
-    to_file = negate(region.start)  # the file holds the region alone
 
     def forbidden(box: Box, labels: np.ndarray) -> np.ndarray:
         mask = ~volume.known(box, labels)
@@ -42,22 +65,34 @@ def compute_partitions(job: PartitionJob, machine: Machine) -> None:
     partitioner = Partitioner(
         volume.labels, region, job.radius, job.rules.thresholds, objects, spheres, forbidden
     )
-    image_box = volume.image_box.shift(to_file)
-    with atomic_path(layout.partitions(job.label)) as partial, h5py.File(partial, "w") as file:
-        counts = write_partitions(
-            file,
-            DATASET,
-            region.shape,
-            job.radius,
-            ((box.shift(to_file), classes) for box, classes in partitioner.blocks(machine.threads)),
-            [box.shift(to_file) for box in volume.bounding_boxes()],
-            origin=region.start,
-            image_box=(image_box.start, image_box.stop),
-            min_size=job.rules.min_size,
-            largest_object=max(sizes.values(), default=0),
-        )
+    facts = {"min_size": job.rules.min_size, "largest_object": max(sizes.values(), default=0)}
+    counts = _write(job, volume, job.radius, partitioner.blocks(threads), **facts)
     usable = counts[BACKGROUND + 1 : NEVER].sum()
     report = log.info if usable else log.warning
     report(
         f"{job.volume.name}: {usable:,} usable centres in {len(objects)} of {len(sizes)} objects."
     )
+
+
+def _write(
+    job: PartitionJob,
+    volume: LabelledVolume,
+    border: Vec3,
+    blocks: Iterable[tuple[Box, np.ndarray]],
+    **attributes: Any,
+) -> np.ndarray:
+    region = volume.label_box
+    to_file = negate(region.start)  # the file holds the region alone
+    image_box = volume.image_box.shift(to_file)
+    with atomic_path(layout.partitions(job.label)) as partial, h5py.File(partial, "w") as file:
+        return write_partitions(
+            file,
+            DATASET,
+            region.shape,
+            border,
+            ((box.shift(to_file), classes) for box, classes in blocks),
+            [box.shift(to_file) for box in volume.bounding_boxes()],
+            origin=region.start,
+            image_box=(image_box.start, image_box.stop),
+            **attributes,
+        )

@@ -10,7 +10,7 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import add
 from ffnflow.io.checkpoints import MAIN_PART, Checkpoints, evenly_spaced, model_weights
 from ffnflow.io.documents import Arrays, below, prefixed, write_archive, write_json
-from ffnflow.io.models import ModelCard, save_model
+from ffnflow.io.models import card_of, save_model
 from ffnflow.io.training import Training
 from ffnflow.metrics.counts import Counts
 from ffnflow.models import weights
@@ -43,12 +43,13 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
         finished = score_examples(task, validation, job.batch_size) if validation else []
         result = _pooled(task, finished)
         candidates.append((task.merit(result["scores"]), step, arrays, finished))
+        candidates = [max(candidates, key=lambda candidate: candidate[:2])]
         if validation:
             sweep.append({"step": step, **result})
             _log(f"Step {step} on validation", task, result)
     if not candidates:
         raise UserError(f"{training.folder} has no checkpoint. Use `--forcerun train_model`.")
-    _, step, arrays, finished = max(candidates, key=lambda candidate: candidate[:2])
+    [(_, step, arrays, finished)] = candidates
     weights.assign(variables, arrays, training.folder)
 
     roles: dict[str, dict[str, Any]] = {}
@@ -60,7 +61,8 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
         roles[role], shown = _describe(task, examples, scored)
         pictures |= prefixed(role, shown)
         _log(f"The model (step {step}) on {role}", task, roles[role])
-    save_model(files.model, _card(training, step), arrays)
+    card = card_of(training.run, training.voxel_size, training.normalisation, step)
+    save_model(files.model, card, arrays)
     write_archive(files.pictures, "pictures", {}, pictures)
     write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
 
@@ -92,8 +94,10 @@ def _describe(
     for example in ranked:
         volume, center = examples.locate(example.index)
         by_volume[volume.source.name].append(example)
-        place = {"volume": volume.source.name, "center": add(center, volume.offset)}
-        patches.append({**place, **_pooled(task, [example])})
+        if example.pictures:  # a tile of plain background has nothing to show
+            place = {"volume": volume.source.name, "center": add(center, volume.offset)}
+            patches.append({**place, **_pooled(task, [example])})
+    ranked = [example for example in ranked if example.pictures]
     pictures = {
         str(rank): example.pictures["xy"]
         for rank, example in enumerate(ranked)
@@ -101,18 +105,6 @@ def _describe(
     }
     volumes = {name: _pooled(task, members) for name, members in sorted(by_volume.items())}
     return {**_pooled(task, finished), "volumes": volumes, "patches": patches}, pictures
-
-
-def _card(training: Training, step: int) -> ModelCard:
-    run = training.run
-    return ModelCard(
-        task=run.task,
-        model=run.model,
-        thresholds=run.thresholds,
-        voxel_size=training.voxel_size,
-        normalisation=training.normalisation,
-        step=step,
-    )
 
 
 def _log(what: str, task: Task, result: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Trains one run, or continues it."""
 
-import hashlib
 import logging
 import operator
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from ffnflow.io.atomic import write_text
 from ffnflow.io.checkpoints import MAIN_PART, checkpoint_of
 from ffnflow.io.documents import Arrays
 from ffnflow.io.manifest import Manifest
-from ffnflow.io.models import Normalisation, read_card, read_weights
+from ffnflow.io.models import Normalisation, read_card, read_weights, weights_digest
 from ffnflow.io.statistics import VolumeStatistics
 from ffnflow.io.training import Training
 from ffnflow.settings.jobs import TrainJob
@@ -43,6 +42,9 @@ def train_model(job: TrainJob, machine: Machine) -> None:
         for name in job.volumes
     ]
     normalisation = _normalisation(statistics, inherited)
+    if run.has_one_scale:
+        normalisation = normalisation.model_copy(update={"per_volume": False})
+        statistics = [one.seen_by(normalisation, run.model.membrane) for one in statistics]
     identity = _identity(job, _checked_manifest(job), statistics, initial)
     examples = Examples(
         {one.source.name: one.open(len(statistics)) for one in statistics},
@@ -106,15 +108,14 @@ def _identity(
     asynchronous = job.run.backend.server_ranks > 0
     identity = job.run.changed(
         {
-            **dict.fromkeys(("steps", "records", "init_from"), True),
+            **dict.fromkeys(("steps", "records", "init_from", "segmentation"), True),
             "model": {"adaptive_norm"},
             "backend": {"intra_threads", "inter_threads"} if asynchronous else True,
         }
     )
     identity |= {"coordinates": {"content": manifest.digest}, "random_seed": job.seed}
     if initial:
-        content = b"".join(initial[name].tobytes() for name in sorted(initial))
-        identity["init_from"] = {"content": hashlib.sha256(content).hexdigest()}
+        identity["init_from"] = {"content": weights_digest(initial)}
     for number, one in enumerate(statistics, 1):
         z, y, x = one.voxel_size or (1, 1, 1)
         identity[f"volume{number}"] = {

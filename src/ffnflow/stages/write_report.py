@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from ffnflow import layout
 from ffnflow.io.atomic import write_text
@@ -47,9 +47,17 @@ def _summary(run: RunResult) -> dict[str, Any]:
         "backend": training.backend,
         "stopped_early": training.steps < training.run.steps,
         "model_step": run.step,
-        "validation": run.scores("validation"),
-        "test": run.scores("test"),
+        "validation": _scores(run, "validation"),
+        "test": _scores(run, "test"),
     }
+
+
+def _scores(run: RunResult, role: str) -> dict[str, Any]:
+    scores = run.scores(role)
+    if run.task != "mask" or not scores:
+        return scores
+    overall = {key: value for key, value in scores.items() if not key[-1].isdigit()}
+    return {**run.by_class(role), **overall, "confusion": run.confusion(role).tolist()}
 
 
 def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str, Any]:
@@ -61,9 +69,13 @@ def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str
             "voxel_size": measured.voxel_size
         }
         volumes.append({**measured.source.changed(), **derived, "role": role})
-    settings = {
-        run.name: run.training.run.changed() | {"coordinates": run.manifest and run.manifest.rules}
+    settings: dict[str, dict[str, Any]] = {
+        run.name: run.training.run.changed({"segmentation"})
+        | {"coordinates": run.manifest and run.manifest.rules}
         for run in runs
     }
-    config = Config(volumes=volumes, runs=settings, report=job.settings, **job.sections)  # type: ignore[arg-type]
-    return config.model_dump(mode="json", exclude={"allow_cpu": True, "coordinates": {"ranks"}})
+    for name, given in settings.items():
+        given["sampling"] = given.get("sampling", {}) | {"volumes": job.volumes[name] or None}
+    parts = {"volumes": volumes, "runs": settings, "report": job.settings, **job.sections}
+    unused = {"allow_cpu": True, "segmentation": True, "coordinates": {"ranks"}}
+    return Config.model_validate(parts).model_dump(mode="json", exclude=cast(Any, unused))

@@ -14,6 +14,8 @@ from ffnflow.metrics.counts import Counts
 from ffnflow.settings.training import OptimizerSettings
 from ffnflow.training.examples import Examples, Slots
 
+KEPT_IN_TRAINING = 16  # finished examples, for the summaries
+
 
 def flatten(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.zeros(0), *(tf.reshape(tensor, [-1]) for tensor in tensors)], 0)
@@ -62,7 +64,8 @@ class Finished:
 
     index: int
     counts: Counts
-    pictures: Arrays  # for each plane, uint8 (3, height, width): image, truth, prediction
+    # For each plane, uint8 (3, height, width), grey or with RGB after: image, truth, prediction.
+    pictures: Arrays
 
 
 class Stream(Protocol):
@@ -85,7 +88,7 @@ class Stream(Protocol):
 
 
 class Task(Protocol):
-    headline: tuple[str, ...]  # the scores worth a place in the progress line
+    headline: tuple[str, ...]  # the scores for the progress line; precision and recall first
 
     @property
     def parts(self) -> Mapping[str, Part]: ...

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ffnflow.augment.orientation import Orientation, axis_orders
-from ffnflow.geometry import Box, Vec3, VoxelSize, add, half, vec3
+from ffnflow.augment.orientation import Orientation
+from ffnflow.geometry import Box, Vec3, add, half, vec3
 from ffnflow.io.documents import Arrays
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import count_patch, logit, soft_target
@@ -17,9 +17,7 @@ from ffnflow.sampling.moves import FaceWalk, GridWalk, Walk, grid_offsets
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.tasks.ffn.pictures import centre_slices
 from ffnflow.training.examples import Examples, Prefetcher, Slots
-from ffnflow.training.task import Finished
-
-_KEPT_IN_TRAINING = 16
+from ffnflow.training.task import KEPT_IN_TRAINING, Finished
 
 
 class Batch(NamedTuple):
@@ -39,6 +37,7 @@ class _Example:
     image: np.ndarray
     inside: np.ndarray  # the true object
     known: np.ndarray
+    weights: np.ndarray
     canvas: np.ndarray  # logits
     walk: Walk
 
@@ -57,7 +56,7 @@ class CanvasStream:
         )
         end = math.inf if training else len(examples.records)
         self._prefetcher = Prefetcher(self._load, slots.total, end)
-        self.finished: deque[Finished] = deque(maxlen=_KEPT_IN_TRAINING if training else None)
+        self.finished: deque[Finished] = deque(maxlen=KEPT_IN_TRAINING if training else None)
 
     @functools.cached_property
     def _active(self) -> list[_Example]:
@@ -73,9 +72,8 @@ class CanvasStream:
             output = (*example.window(geometry.output_fov, offset), None)
             image = example.image[example.window(geometry.fov, offset)]
             canvas = example.canvas[*example.window(geometry.canvas_fov, offset), None]
-            crops.append((image, canvas, example.inside[output], example.known[output]))
-        image, canvas, inside, known = map(np.stack, zip(*crops, strict=True))
-        weights = known * np.where(inside, np.float32(self._run.loss.object_weight), np.float32(1))
+            crops.append((image, canvas, example.inside[output], example.weights[output]))
+        image, canvas, inside, weights = map(np.stack, zip(*crops, strict=True))
         return Batch(image, canvas, soft_target(inside), weights)
 
     def feed(self, outputs: np.ndarray | None) -> Counts:
@@ -122,28 +120,27 @@ class CanvasStream:
         sampling, geometry = self._run.sampling, self._geometry
         volume, center = self._examples.locate(index)
         rng = self._examples.rng(index)
-        orient = self._orientation(rng, volume.voxel_size) if self._training else Orientation()
+        kinds = geometry.axis_kinds(volume.voxel_size)
+        orient = (
+            Orientation.draw(rng, self._run.augment, kinds) if self._training else Orientation()
+        )
         box, middle = Box.around(center, geometry.patch), half(geometry.patch)
         labels = volume.labels(box)
-        arrays = (
-            volume.channels(box),
+        inside, known = (
             (labels == labels[middle]) & (labels[middle] != 0),
             volume.known(box, labels),
         )
-        image, inside, known = (np.ascontiguousarray(orient(array)) for array in arrays)
+        weights = volume.weights(box, known)
+        np.multiply(weights, self._run.loss.object_weight, out=weights, where=inside)
+        arrays = volume.channels(box), inside, known, weights
+        image, inside, known, weights = (np.ascontiguousarray(orient(array)) for array in arrays)
         canvas = np.full(geometry.patch, logit(sampling.pad_value))
         canvas[middle] = logit(sampling.init_activation)
         offsets: list[Vec3] = [(0, 0, 0)]
         if sampling.policy == "fixed":
             shuffled = self._training and sampling.shuffle_moves
             offsets = grid_offsets(geometry, rng if shuffled else None)
-        return _Example(index, image, inside, known, canvas, self._walk(offsets))
-
-    def _orientation(self, rng: np.random.Generator, voxel_size: VoxelSize | None) -> Orientation:
-        augment = self._run.augment
-        axes = range(3) if augment.permute is None else augment.permute
-        orders = axis_orders(axes, self._geometry.axis_kinds(voxel_size))
-        return Orientation.draw(rng, orders, augment.reflect)
+        return _Example(index, image, inside, known, weights, canvas, self._walk(offsets))
 
     def _score(self, example: _Example) -> Finished:
         scored = example.window(self._geometry.scored_patch)

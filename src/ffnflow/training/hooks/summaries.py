@@ -39,7 +39,8 @@ class Summaries(Hook):
                 tf.summary.scalar(name, value)
             for plane in examples[0].pictures if examples else ():
                 panels = np.stack([np.hstack(list(one.pictures[plane])) for one in examples])
-                tf.summary.image(f"final_{plane}", panels[..., None], max_outputs=len(panels))
+                panels = panels.reshape(*panels.shape[:3], -1)  # grey has a channel too
+                tf.summary.image(f"final_{plane}", panels, max_outputs=len(panels))
             if self._histograms and view.update:
                 variables = view.task.parts[view.update.part].variables
                 gradients = split(view.update.gradient, variables)

@@ -1,0 +1,22 @@
+# Tissue classes in the fly's ventral nerve cord, sized for two CPU cores: 0 inside, 1 membrane,
+# 2 glia, 3 mitochondria, 4 synapse. docs/results.md says where to get the volume, and what this
+# run reaches.
+volumes:
+  - {name: upper, role: train, image: "data/vnc/stack1.h5:raw", labels: "data/vnc/stack1.h5:labels", box: "0:16,:,:"}
+  - {name: lower, role: validation, image: "data/vnc/stack1.h5:raw", labels: "data/vnc/stack1.h5:labels", box: "16:20,:,:"}
+  - {name: last_sections, role: predict, image: "data/vnc/stack1.h5:raw", box: "16:20,:,:"}
+
+runs:
+  tissue:
+    task: mask
+    steps: 5500
+    batch_size: 4
+    workers: 2
+    model:
+      network: unet_2d
+      num_classes: 5
+      fov: [1, 128, 128]
+      encoder: [[8, 8], [16, 16], [32, 32], [48, 48], [64, 64]]
+      norm: batch
+    augment: {rotation: true}
+    optimizer: {learning_rate: 4.0e-3}

@@ -1,0 +1,71 @@
+"""The one U-Net builder. Tensors are (n, z, y, x, channels)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from ffnflow.geometry import Vec3, vec3
+from ffnflow.settings.unets import UNetLayout
+
+Tensor = Any
+
+
+def crop(x: Tensor, size: Vec3) -> Tensor:
+    """Keep the middle. Of an odd surplus, the far side loses more."""
+    surplus = [have - want for have, want in zip(x.shape[1:4], size, strict=True)]
+    return (
+        keras.layers.Cropping3D([(n // 2, n - n // 2) for n in surplus])(x) if any(surplus) else x
+    )
+
+
+class UNetBuilder:
+    """Every call shares its weights with the calls before, whatever the input's size.
+
+    Layer names are keys in checkpoints and saved models, and must not change.
+    """
+
+    def __init__(self, layout: UNetLayout, outputs: int) -> None:
+        self._layout, self._outputs = layout, outputs
+        self._layers: dict[str, keras.Layer] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        layout, skips = self._layout, []
+        if layout.averages_z == "input":
+            x = keras.ops.mean(x, axis=1, keepdims=True)
+        for level, widths in enumerate(layout.encoder):
+            x = self._stack(x, f"down{level}", widths, layout.kernels[level])
+            if level < len(layout.pools):
+                skips.append(x)
+                x = keras.layers.MaxPool3D(layout.pools[level])(x)
+        for level, skip in reversed(list(enumerate(skips))):
+            pool, options = layout.pools[level], (layout.up[level], layout.pools[level])
+            x = self._layer(f"into{level}", keras.layers.Conv3DTranspose, *options, strides=pool)(x)
+            if layout.pads_to_skip:
+                rest = [(a - b) // 2 for a, b in zip(skip.shape[1:4], x.shape[1:4], strict=True)]
+                x = keras.ops.pad(x, [(n, n) for n in (0, *rest, 0)], "symmetric")
+            x = keras.ops.concatenate([crop(skip, vec3(x.shape[1:4])), x], axis=-1)
+            x = self._stack(x, f"up{level}", layout.decoder[level], layout.kernels[level])
+        if layout.narrow:
+            x = self._stack(x, "narrow", (layout.narrow,), layout.kernels[0])
+        x = self._convolve(x, "head", self._outputs, layout.head, kernel_initializer="zeros")
+        return keras.ops.mean(x, axis=1, keepdims=True) if layout.averages_z == "output" else x
+
+    def _layer(self, name: str, kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if name not in self._layers:
+            self._layers[name] = kind(*arguments, name=name, **options)
+        return self._layers[name]
+
+    def _convolve(self, x: Tensor, name: str, width: int, kernel: Vec3, **options: Any) -> Tensor:
+        options = {"padding": self._layout.padding, "kernel_initializer": "he_normal", **options}
+        return self._layer(name, keras.layers.Conv3D, width, kernel, **options)(x)
+
+    def _stack(self, x: Tensor, name: str, widths: tuple[int, ...], kernel: Vec3) -> Tensor:
+        normalises = self._layout.norm == "batch"
+        for number, width in enumerate(widths):
+            x = self._convolve(x, f"{name}_{number}", width, kernel, use_bias=not normalises)
+            if normalises:
+                norm = keras.layers.BatchNormalization
+                x = self._layer(f"{name}_{number}_norm", norm, momentum=0.95)(x)
+            x = keras.ops.relu(x)
+        return x

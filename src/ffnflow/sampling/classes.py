@@ -1,0 +1,53 @@
+"""The partitions of a mask run: each voxel's own class, or whether it lies near the mask."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from ffnflow.errors import UserError
+from ffnflow.geometry import Box, Vec3
+from ffnflow.io.labelled import LabelledVolume
+from ffnflow.io.partitions import NEVER
+
+log = logging.getLogger(__name__)
+
+FAR, NEAR = 0, 1
+
+
+def read_classes(volume: LabelledVolume, box: Box, classes: int) -> np.ndarray:
+    """uint8, with NEVER where the truth is unknown."""
+    labels = volume.labels(box)
+    known = volume.known(box, labels)
+    if (wrong := known & ((labels < 0) | (labels >= classes))).any():
+        at = np.unravel_index(wrong.argmax(), wrong.shape)
+        raise UserError(
+            f"{volume.source.labels} holds the label {labels[at]} at z,y,x "
+            f"{np.add(at, box.start).tolist()}, but model.num_classes allows 0 to {classes - 1}. "
+            "Raise it, or list the label in `ignore_ids`. A mask run needs classes, not object "
+            "ids; `sampling.volumes` chooses its volumes."
+        )
+    return np.where(known, labels.astype(np.uint8), np.uint8(NEVER))
+
+
+def count_classes(classes: np.ndarray) -> np.ndarray:
+    """(256,). Section by section, because bincount copies its input to int64."""
+    return sum((np.bincount(s.ravel(), minlength=256) for s in classes), np.zeros(256, np.int64))
+
+
+def near_mask(classes: np.ndarray, radius: Vec3) -> np.ndarray:
+    """NEAR within `radius` of a class above 0: a diamond in the plane, then a run along z."""
+    from scipy import ndimage
+
+    near = (classes != 0) & (classes != NEVER)
+    for section in near:
+        if section.any():
+            section[:] = ndimage.distance_transform_cdt(~section, "taxicab") <= radius[1]
+    near = ndimage.maximum_filter1d(near, 2 * radius[0] + 1, axis=0)
+    return np.where(classes == NEVER, classes, near.astype(np.uint8))
+
+
+def warn_of_absent_classes(counts: Sequence[np.ndarray]) -> None:
+    """Each item counts the voxels of each class in a part of the training data."""
+    if absent := np.flatnonzero(np.sum(counts, axis=0) == 0).tolist():
+        log.warning(f"Warning: the classes {absent} never occur in training, and cannot be learnt.")

@@ -1,0 +1,84 @@
+"""The settings of a run with `task: mask`."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt
+
+from ffnflow.geometry import MaskGeometry, Vec3
+from ffnflow.settings.base import Extent, Listed, Settings
+from ffnflow.settings.mask_networks import AnyMaskNetwork, UNet
+from ffnflow.settings.stages import PredictionSettings
+from ffnflow.settings.training import Augment, RunSettings, Sampling
+
+MaskLossName = Literal["softmax", "bce", "mse", "dice"]
+
+
+def _check_diamond(radius: Vec3) -> Vec3:
+    if radius[1] != radius[2]:
+        raise ValueError(f"found {list(radius)}; y and x are the radius of one diamond, so equal")
+    return radius
+
+
+class MaskLoss(Settings):
+    name: MaskLossName | None = None
+    """[Masks](masks.md#losses) has the formulas. Default: `bce` for one output, else `softmax`."""
+    smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """For `softmax`: the share of the target that is spread over all classes."""
+    class_weights: Annotated[tuple[NonNegativeFloat, ...], Listed] | None = None
+    """A weight for the voxels of each class, such as `[1, 100]`."""
+    balance: bool = False
+    """Give each class in a worker's batch the same total weight."""
+
+
+class SparseDraw(Settings):
+    samples: PositiveInt = 100_000
+    """For `sparse`: centres from each volume."""
+    true_ratio: Annotated[float, Field(ge=0, le=1)] = 0.8
+    """For `sparse`: the share of them that lies near the mask."""
+
+
+class MaskSampling(SparseDraw, Sampling):
+    policy: Literal["balanced", "sparse"] = "balanced"
+    """Centre equally many examples on each class, or most of them near labels above 0."""
+    radius: Annotated[Extent, AfterValidator(_check_diamond)] = (6, 40, 40)
+    """For `sparse`: what counts as near. A diamond in the plane, then ± this many sections."""
+
+
+class MaskAugment(Augment):
+    rotation: bool = False
+    """Turn each example about z by a random angle. It then needs its diagonal in y and x."""
+
+
+class MaskRun(RunSettings):
+    # A volume to predict is too large to measure, so all volumes share the model's scale.
+    has_one_scale: ClassVar[bool] = True
+
+    task: Literal["mask"]
+    """A class for each voxel."""
+    model: AnyMaskNetwork = UNet()
+    loss: MaskLoss = MaskLoss()
+    sampling: MaskSampling = MaskSampling()
+    augment: MaskAugment = MaskAugment()
+    segmentation: PredictionSettings | None = None
+    """Keys of the top-level `segmentation` to override for this run."""
+
+    @property
+    def geometry(self) -> MaskGeometry:
+        window = self.model.training_window
+        return MaskGeometry(window.input, window.output, self.augment.rotation)
+
+    @property
+    def loss_name(self) -> MaskLossName:
+        return self.loss.name or ("bce" if self.model.num_classes == 1 else "softmax")
+
+    def resolved(self) -> Self:
+        return self.model_copy(update={"model": self.model.resolved()})
+
+    def problems(self) -> Iterator[str]:
+        yield from self.model.problems()
+        weights, classes = self.loss.class_weights, self.model.classes
+        if weights is not None and len(weights) != classes:
+            yield f"loss.class_weights: found {list(weights)}; give {classes}, one a class."
+        if self.loss_name == "softmax" and self.model.num_classes == 1:
+            yield "loss.name: softmax needs several outputs. Use bce, or model.num_classes: 2."

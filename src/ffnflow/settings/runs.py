@@ -1,0 +1,23 @@
+"""A run of any task."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Discriminator, Tag
+
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.mask import MaskRun
+
+
+def _task(value: Any) -> str:
+    task = value.get("task", "ffn") if isinstance(value, dict) else getattr(value, "task", "ffn")
+    if task not in ("ffn", "mask"):
+        raise ValueError(f"task: found {task!r}; use 'ffn' or 'mask'")
+    return f"<{task}>"
+
+
+Run = FfnRun | MaskRun
+AnyRun = Annotated[
+    Annotated[FfnRun, Tag("<ffn>")] | Annotated[MaskRun, Tag("<mask>")],
+    Discriminator(_task),
+    BeforeValidator(lambda value: _task(value) and value),
+]

@@ -1,0 +1,1 @@
+"""The mask task: a class for each voxel."""

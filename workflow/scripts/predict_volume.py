@@ -1,0 +1,6 @@
+"""Runs one job. The work is in ffnflow.stages.predict_volume."""
+
+from ffnflow.settings.jobs import PredictJob
+from ffnflow.stages.runner import run_script
+
+run_script(PredictJob)
