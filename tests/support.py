@@ -27,6 +27,7 @@ BIN = Path(sys.executable).parent
 PREPARE = ("measure_volume", "compute_partitions", "build_coordinates", "choose_held_out")
 TINY_MODEL = {"fov": [7, 9, 9], "deltas": [1, 2, 2], "depth": 2, "features": 4}
 TINY_UNET = {"network": "unet_2d", "num_classes": 3, "fov": [1, 12, 16], "encoder": [[6], [6]]}
+TINY_AFFINITY = {"features": 6, "growth": 2, "pools": [2], "padding": "same", "fov": [12, 16, 16]}
 
 
 def write_volume(path, resolution=(10, 10, 10), **arrays):
@@ -148,6 +149,10 @@ class Project:
             row.update(image=f"{volume}:raw", labels=f"{volume}:classes")
         run = {"task": "mask", "steps": 12, "batch_size": 2, "model": {**TINY_UNET}}
         return self.set(runs__tiny=run).set_run(**changes)
+
+    def with_affinity_run(self):
+        run = {"task": "affinity", "steps": 12, "batch_size": 2, "model": {**TINY_AFFINITY}}
+        return self.set(runs__tiny=run)
 
     def write(self):
         (self.folder / "config.yaml").write_text(yaml.safe_dump(self.config, sort_keys=False))

@@ -264,5 +264,5 @@ def test_the_docs_map_every_flag():
 
 def test_a_start_beyond_max_steps_is_refused(job):
     call(max_steps=3)
-    with pytest.raises(UserError, match="at step 3.*Raise --max_steps"):
+    with pytest.raises(UserError, match=r"at step 3.*Raise --max_steps"):
         call(max_steps=2, train_dir="new", load_from_ckpt=Checkpoints(job).path(3))

@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({path.stem for path in EXAMPLES.glob("*.yaml")} - {"fib25_ffn", "vnc_mask"})
+    "name", sorted(path.stem for path in EXAMPLES.glob("*.yaml") if "data/" not in path.read_text())
 )
 def test_example(folder, name):
     project = Project(folder, "")

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections import Counter
 
 import h5py
@@ -11,13 +10,12 @@ import pytest
 from scipy import ndimage
 from support import PREPARE, blobs, write_volume
 
-from ffnflow.augment.rotation import Rotation
 from ffnflow.errors import UserError
 from ffnflow.io.statistics import NormalisedVolume, Scale
 from ffnflow.sampling.classes import near_mask
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.tasks.mask.stream import PatchStream
+from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords
 
@@ -31,7 +29,7 @@ def volume(path, ignore_ids=(), **arrays):
 
 def first_batch(volumes, records, size, model, **augment):
     run = MaskRun(task="mask", model={"encoder": [[2]], **model}, augment=augment).resolved()
-    with contextlib.closing(PatchStream(run, Examples(volumes, records), Slots(size), True)) as s:
+    with contextlib.closing(MaskStream(run, Examples(volumes, records), Slots(size), True)) as s:
         return s.next()
 
 
@@ -45,24 +43,14 @@ def test_a_marked_voxel_stays_aligned_under_rotation_and_flips(tmp_path, fov, la
     marked = volume(tmp_path / "a.h5", image=mark, labels=mark, weights=1 + 6 * mark)
     model = {"fov": fov, "label_size": label_size}
     batch = first_batch({"a": marked}, [("a", (4, 25, 30))], 60, model, rotation=True)
-    assert batch.labels.shape == (60, *label_size)
-    assert (batch.weights == 1 + 6 * batch.labels).all()
+    assert batch.targets.shape == (60, *label_size)
+    assert (batch.weights == 1 + 6 * batch.targets).all()
     places = set()
-    for image, labels in zip(batch.image[..., 0], batch.labels, strict=True):
+    for image, labels in zip(batch.image[..., 0], batch.targets, strict=True):
         for place in np.argwhere(labels) + np.subtract(fov, label_size) // 2:
             assert image[tuple(place)] >= 0.25  # the least share of the nearest of four pixels
             places.add(tuple(place))
     assert len(places) > 16  # more than flips alone give
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_rotation_matches_scipy(seed):
-    rng = np.random.default_rng(seed)
-    angle, array = rng.uniform(0, 2 * math.pi), rng.normal(size=(2, 19, 20)).astype("f4")
-    rotate = Rotation(angle, array.shape, (2, 9, 14))
-    for order, ours in enumerate([rotate.nearest(array), rotate.linear(array[..., None])[..., 0]]):
-        turned = ndimage.rotate(array, -math.degrees(angle), (1, 2), reshape=False, order=order)
-        np.testing.assert_allclose(ours, turned[:, 5:14, 3:17], atol=1e-5)
 
 
 def test_each_example_takes_its_own_volumes_weights_and_ignores_unpainted_voxels(tmp_path):
@@ -78,7 +66,7 @@ def test_each_example_takes_its_own_volumes_weights_and_ignores_unpainted_voxels
     middle = np.s_[2:3, 5:8, 5:10]
     for name, found in zip("bab", batch.weights, strict=True):
         assert (found == (weights[name] * (labels != 999))[middle]).all()
-    assert (batch.labels == (labels[middle] == 1)).all()
+    assert (batch.targets == (labels[middle] == 1)).all()
 
 
 def centres(project, ranks=1):
@@ -147,7 +135,7 @@ def test_a_wrong_value_is_named_before_training(masks, arrays, message):
 
 def test_weights_of_another_shape_are_refused_in_the_plan(masks):
     write_volume(masks.folder / "w.h5", weights=np.ones((56, 40, 36)))
-    with pytest.raises(UserError, match=r"w.h5 are 56×40×36; they must be 56×36×40"):
+    with pytest.raises(UserError, match=r"w.h5 is 56×40×36; it must be 56×36×40"):
         masks.set(volumes__0__weights="w.h5").plan()
 
 

@@ -12,7 +12,7 @@ from ffnflow.metrics.patches import logit
 from ffnflow.models import weights
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.held_out import score_examples
+from ffnflow.stages.patch_scorer import score_examples
 from ffnflow.tasks.create import create_task
 from ffnflow.tasks.ffn.stream import Batch
 from ffnflow.training.examples import Examples

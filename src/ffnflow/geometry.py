@@ -35,6 +35,10 @@ def show(size: Iterable[float]) -> str:
     return "×".join(f"{n:g}" for n in size)
 
 
+def has_thick_sections(voxel_size: VoxelSize | None) -> bool:
+    return bool(voxel_size and voxel_size[0] >= 1.5 * min(voxel_size))
+
+
 @dataclass(frozen=True)
 class Box:
     """The voxels from `start` up to, but not including, `stop`."""
@@ -83,6 +87,11 @@ class Box:
 
     def covers(self, other: "Box") -> bool:
         return self & other == other
+
+    def shifts_that_hold(self, inner: "Box") -> "Box":
+        """Every shift that puts `inner` inside this box."""
+        stop = add(add(self.stop, negate(inner.stop)), (1, 1, 1))
+        return Box(add(self.start, negate(inner.start)), stop)
 
     def blocks(self, size: Vec3) -> Iterator["Box"]:
         """Tile the box, z slowest. The last block on each axis may be smaller."""
@@ -146,9 +155,13 @@ class Window:
         return half(add(self.input, negate(self.output)))
 
     @property
-    def middle(self) -> tuple[slice, ...]:
+    def output_box(self) -> Box:
         """The output's place in the input."""
-        return Box.of_shape(self.output).shift(self._before).slices
+        return Box.of_shape(self.output).shift(self._before)
+
+    @property
+    def middle(self) -> tuple[slice, ...]:
+        return self.output_box.slices
 
     def input_for(self, box: Box) -> Box:
         shape = add(box.shape, add(self.input, negate(self.output)))
@@ -177,3 +190,37 @@ class MaskGeometry:
 
     def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
         return list(zip(self.fov, self.label_size, voxel_size or (1, 1, 1), strict=True))
+
+
+@dataclass(frozen=True)
+class AffinityGeometry:
+    """An example's window holds the FOV and the labels, and the boxes count from its corner."""
+
+    window: Window
+    context: Vec3  # of labels around the output, for the offsets and for growing boundaries
+    swaps_unequal_sizes: bool
+
+    @property
+    def fov(self) -> Vec3:
+        return self.window.input
+
+    @property
+    def image(self) -> Box:
+        overhang = negate(self.window.output_box.grow(self.context).start)
+        return Box.of_shape(self.fov).shift(vec3(max(n, 0) for n in overhang))
+
+    @property
+    def output(self) -> Box:
+        return self.window.output_box.shift(self.image.start)
+
+    @property
+    def labels(self) -> Box:
+        return self.output.grow(self.context)
+
+    @property
+    def size(self) -> Vec3:
+        return add(self.image.stop, self.image.start)
+
+    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
+        sizes = () if self.swaps_unequal_sizes else (self.fov, self.window.output)
+        return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))

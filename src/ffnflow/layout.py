@@ -60,6 +60,8 @@ class RunFiles:
         self.model = self.folder / "model"
         self.evaluation = self.folder / "evaluation.json"
         self.pictures = self.folder / "pictures.npz"
+        self.segmentations = self.folder / "segmentations"
+        self.fragments = self.folder / "fragments"
 
 
 def log(rule: str, label: str) -> Path:

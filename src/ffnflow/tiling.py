@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffnflow.geometry import Box, Vec3, Window, add, round_up, vec3
+from ffnflow.io.volumes import Reader, read_mirrored
 
-Reader = Callable[[Box], np.ndarray]
 Function = Callable[[np.ndarray], np.ndarray]  # (n, *window.input, c) to (n, *window.output, …)
 
 _BATCH_VOXELS = 1 << 19  # small windows are batched up to this much input
@@ -35,20 +35,6 @@ class Tiles:
 
 def windows_per_batch(window: Window) -> int:
     return max(_BATCH_VOXELS // math.prod(window.input), 1)
-
-
-def read_mirrored(read: Reader, bounds: Box, box: Box) -> np.ndarray:
-    """Read `box` from a volume that is continued beyond `bounds` by its mirror images."""
-    if bounds.covers(box):
-        return read(box)
-    indices = []
-    for start, stop, first, size in zip(
-        box.start, box.stop, bounds.start, bounds.shape, strict=True
-    ):
-        phase = (np.arange(start, stop) - first) % (2 * size)
-        indices.append(first + np.minimum(phase, 2 * size - 1 - phase))
-    needed = Box(vec3(i.min() for i in indices), vec3(i.max() + 1 for i in indices))
-    return read(needed)[np.ix_(*(i - i.min() for i in indices))]
 
 
 def predict_tile(

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import logging
 import os
 import shlex
@@ -49,6 +50,12 @@ STAGES = {
     "report": Stage("Write the report, summary.json and the tables.", ("write_report",)),
 }
 COMPAT_TOOLS = ("compute_partitions", "build_coordinates", "train", "train_mask")
+UNSEGMENTED = {
+    "fill": "take the nearest segment",
+    "exclude": "are left out",
+    "segment": "count as one segment",
+}
+_OF_AN_IMAGE = ("box", "mean", "stddev", "voxel_size")
 _CHOOSES_CORES = ("-c", "-j", "-e", "--cores", "--jobs", "--executor", "--profile")
 _RULES_OF_A_RUN = ("choose_held_out", "adopt_model", "train_model", "evaluate_model")
 _RULES_OF_VOLUMES = ("measure_volume", "compute_partitions", "build_coordinates")
@@ -131,28 +138,60 @@ def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm
                 )
 
 
-def predict(arguments: argparse.Namespace, comm: Comm) -> None:
-    def given(*keys: str) -> dict[str, Any]:
-        return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+def _given(arguments: argparse.Namespace, *keys: str) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
 
-    of_volume = given("box", "mean", "stddev", "voxel_size")
-    of_tiles = given("tile", "context", "probabilities", "blank_variance")
-    if len(arguments.paths) <= 1 and not (of_volume or of_tiles or arguments.network):
+
+def _model_image_output(arguments: argparse.Namespace) -> tuple[Path, VolumeSource, Path]:
+    model, image, output = arguments.paths
+    with explained(arguments.command):
+        source = VolumeSource(name="image", image=image, **_given(arguments, *_OF_AN_IMAGE))
+    return Path(model).expanduser(), source, Path(output).expanduser().absolute()
+
+
+def predict(arguments: argparse.Namespace, comm: Comm) -> None:
+    of_tiles = _given(arguments, "tile", "context", "probabilities", "blank_variance")
+    if len(arguments.paths) <= 1 and not (of_tiles or _given(arguments, "network", *_OF_AN_IMAGE)):
         config = Path(*arguments.paths) if arguments.paths else None
         return run_stage("predict", config, arguments.run, False, comm)
     if len(arguments.paths) != 3 or arguments.run:
         raise UserError("Give `CONFIG [--run RUN]`, or `MODEL IMAGE OUT` with the other options.")
-    model, image, output = arguments.paths
+    paths = _model_image_output(arguments)
     with explained("predict"):
-        source = VolumeSource(name="image", image=image, **of_volume)
         settings = PredictionSettings(**of_tiles)
     machine = Machine(comm, share_of_cores(comm), was_given_gpu())
     machine.listen_for_stop()
     import_tensorflow()
     from ffnflow.stages.predict_volume import predict
 
-    model, output = Path(model).expanduser(), Path(output).expanduser().absolute()
-    return predict(model, source, output, settings, arguments.network, machine)
+    return predict(*paths, settings, arguments.network, machine)
+
+
+def segment(arguments: argparse.Namespace, comm: Comm) -> None:
+    if comm.size > 1:
+        raise UserError("segment works in one process. Start it without mpiexec.")
+    paths = _model_image_output(arguments)
+    changes = _given(arguments, "tile", "context", "method", "threshold")
+    import_tensorflow()
+    from ffnflow.stages.segmenting import segment
+
+    segment(
+        *paths, changes, arguments.network, Machine(comm, share_of_cores(comm), was_given_gpu())
+    )
+
+
+def score(arguments: argparse.Namespace) -> None:
+    from ffnflow.stages.score import score
+
+    scores, treatment = (
+        score(arguments.truth, arguments.segmentation, arguments.unsegmented),
+        arguments.unsegmented,
+    )
+    if arguments.json:
+        print(json.dumps({**scores, "unsegmented": treatment}))
+    else:
+        print(*(f"{key:20}{value:.4f}" for key, value in scores.items()), sep="\n")
+        print(f"Unsegmented voxels ({1 - scores['coverage']:.2%}) {UNSEGMENTED[treatment]}.")
 
 
 def import_checkpoint(arguments: argparse.Namespace) -> None:

@@ -9,21 +9,44 @@ from ffnflow.cli import commands
 from ffnflow.stages.runner import guarded
 
 _CONFIG_HELP = "a YAML config (default: the embedded example)"
+_PATHS_HELP = "IMAGE is path:dataset. OUT is a Zarr folder, or an .h5 file"
 
 
-def _add_predict_options(parser: argparse.ArgumentParser) -> None:
+def _add_image_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="*", help="IMAGE is path:dataset. OUT is a Zarr folder, or an .h5 file")
-    add("--run", help="with CONFIG: only this run")
     add("--box", metavar="Z0:Z1,Y0:Y1,X0:X1", help="only this part of the image")
-    add("--tile", metavar="Z,Y,X", help="what is predicted at a time; it sets the memory")
-    add("--context", metavar="Z,Y,X", help="read around a tile (default: enough for no seams)")
-    add("--probabilities", action="store_const", const=True, help="write these too")
-    add("--blank-variance", metavar="V", help="tiles with at most this variance become class 0")
+    add("--tile", metavar="Z,Y,X", help="what is predicted at a time")
+    add("--context", metavar="Z,Y,X", help="read around a tile; too little leaves seams")
     add("--mean", help="of the image (default: the model's)")
     add("--stddev")
     add("--voxel-size", metavar="Z,Y,X", help="in nm (default: the image's attribute)")
     add("--network", metavar="MODULE:FUNCTION", help="allow the model to import this")
+
+
+def _add_predict_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="*", help=_PATHS_HELP)
+    add("--run", help="with CONFIG: only this run")
+    add("--probabilities", action="store_const", const=True, help="write these too")
+    add("--blank-variance", metavar="V", help="tiles with at most this variance become class 0")
+    _add_image_options(parser)
+
+
+def _add_segment_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs=3, metavar="MODEL IMAGE OUT", help=_PATHS_HELP)
+    add("--threshold", help="default: the model's. On an earlier OUT, a new one runs no network")
+    add("--method", help="watershed or mutex (default: the model's)")
+    _add_image_options(parser)
+
+
+def _add_score_options(parser: argparse.ArgumentParser) -> None:
+    add, treatments = parser.add_argument, commands.UNSEGMENTED
+    add("truth", metavar="TRUTH", help="path:dataset. Its label 0 is not scored")
+    add("segmentation", metavar="SEGMENTATION")
+    meanings = "; ".join(f"{name}: {meaning}" for name, meaning in treatments.items())
+    add("--unsegmented", choices=treatments, default="fill", help=f"voxels of 0. {meanings}")
+    add("--json", action="store_true", help="print the scores as JSON")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,6 +94,12 @@ def _parser() -> argparse.ArgumentParser:
                 "--restart", action="store_true", help="set the checkpoints aside, and start anew"
             )
 
+    usage = "ffnflow segment MODEL IMAGE OUT [options]"
+    _add_segment_options(
+        command("segment", "Segment an image with an affinity model.", usage=usage)
+    )
+    _add_score_options(command("score", "Compare a segmentation with the truth."))
+
     importer = command("import-checkpoint", "Turn a TF1 FFN checkpoint into a saved model.")
     importer.add_argument("prefix", metavar="PREFIX", help="such as model.ckpt-27465036")
     importer.add_argument("model", metavar="MODEL", type=Path, help="the folder to write")
@@ -99,6 +128,10 @@ def main() -> None:
                 commands.import_checkpoint(arguments)
             case "predict":
                 commands.predict(arguments, comm)
+            case "segment":
+                commands.segment(arguments, comm)
+            case "score":
+                commands.score(arguments)
             case "compat":
                 commands.run_compat(arguments.tool, arguments.flags, comm)
             case stage:

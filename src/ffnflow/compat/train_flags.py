@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field, Json, NonNegativeInt, PositiveFloat
 
 from ffnflow.compat.flags import ExtentFromXyz, Flags
 from ffnflow.errors import UserError, suggest
+from ffnflow.settings.augment import Axes
 from ffnflow.settings.base import Listed, OddSize, Settings, explained
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.losses import LossName
-from ffnflow.settings.training import Axes
 
 _TRACER = "fftracer.training.models.model.FFNTracerModel"
 _MODELS = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
-from ffnflow.io.volumes import DEFAULT_CACHE_BYTES, Volume, open_volume, read_padded
+from ffnflow.io.volumes import DEFAULT_CACHE_BYTES, Volume, open_volume, read_mirrored, read_padded
 from ffnflow.settings.volumes import VolumeSource
 
 
@@ -73,12 +73,16 @@ class LabelledVolume:
                 raise UserError(f"{reference} was predicted for {covered}, not for all of {box}.")
             return volume
 
-        self._weights = open_volume(source.weights, cache_bytes) if source.weights else None
-        if self._weights and self._weights.shape != self._labels.shape:
-            raise UserError(
-                f"the weights {source.weights} are {show(self._weights.shape)}; they must be "
-                f"{show(self._labels.shape)}, like the labels {source.labels}."
-            )
+        def open_like_labels(key: str) -> Volume | None:
+            volume = open_volume(given, cache_bytes) if (given := getattr(source, key)) else None
+            if volume and volume.shape != self._labels.shape:
+                raise UserError(
+                    f"{key} {given} is {show(volume.shape)}; it must be "
+                    f"{show(self._labels.shape)}, like the labels {source.labels}."
+                )
+            return volume
+
+        self._weights, self._foreground = map(open_like_labels, ("weights", "foreground"))
         self._channels = [self._image]
         if source.membrane:
             self._channels.append(membrane := open_beside(source.membrane.path))
@@ -147,6 +151,16 @@ class LabelledVolume:
         """Channel 1 is the membrane map."""
         assert self.image_box.covers(box), f"{box} leaves the volume's box"
         return self._channels[channel].read(box.shift(self.offset))
+
+    def padded_image(self, box: Box, channel: int = 0, mirrored: bool = True) -> np.ndarray:
+        """Beyond `image_box` lies its mirror image, or 0."""
+        volume, bounds = self._channels[channel], self.image_box.shift(self.offset)
+        if mirrored:
+            return read_mirrored(volume.read, bounds, box.shift(self.offset))
+        return read_padded(volume, box.shift(self.offset), bounds)
+
+    def foreground(self, box: Box) -> np.ndarray:
+        return read_padded(self._foreground or self._labels, box, self.label_box) != 0
 
     def labels(self, box: Box) -> np.ndarray:
         """Voxels outside `label_box` read as 0."""

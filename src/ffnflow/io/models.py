@@ -8,6 +8,7 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import VoxelSize
 from ffnflow.io.atomic import atomic_folder
 from ffnflow.io.documents import Arrays, read_archive, read_json, write_archive, write_json
+from ffnflow.settings.affinity_networks import AnyAffinityNetwork
 from ffnflow.settings.base import Settings, explained
 from ffnflow.settings.dense import CustomDenseNetwork
 from ffnflow.settings.ffn import Thresholds
@@ -15,6 +16,7 @@ from ffnflow.settings.mask import MaskLossName
 from ffnflow.settings.mask_networks import AnyMaskNetwork
 from ffnflow.settings.networks import AnyNetwork, CustomNetwork
 from ffnflow.settings.runs import Run
+from ffnflow.settings.stages import AgglomerationSettings
 
 _CARD, _WEIGHTS = "model.json", "weights.npz"
 _OUR_FILES = {_CARD, _WEIGHTS, ".snakemake_timestamp"}
@@ -44,7 +46,13 @@ class MaskCard(_Card):
     loss: MaskLossName  # says what the outputs mean
 
 
-DenseCard = MaskCard
+class AffinityCard(_Card):
+    task: Literal["affinity"]
+    model: AnyAffinityNetwork
+    segmentation: AgglomerationSettings
+
+
+DenseCard = MaskCard | AffinityCard
 ModelCard = FfnCard | DenseCard
 
 
@@ -58,6 +66,9 @@ def card_of(
     }
     if run.task == "mask":
         return MaskCard(task=run.task, model=run.model, loss=run.loss_name, **shared)
+    if run.task == "affinity":
+        settings = run.segmentation or AgglomerationSettings()
+        return AffinityCard(task=run.task, model=run.model, segmentation=settings, **shared)
     return FfnCard(task=run.task, model=run.model, thresholds=run.thresholds, **shared)
 
 
@@ -88,7 +99,8 @@ def model_files(folder: Path) -> list[Path]:
 def read_card(folder: Path) -> ModelCard:
     with explained(str(folder / _CARD)):
         card = read_json(folder / _CARD, "model")
-        return (MaskCard if card.get("task") == "mask" else FfnCard).model_validate(card)
+        kinds: dict[str, type[ModelCard]] = {"mask": MaskCard, "affinity": AffinityCard}
+        return kinds.get(str(card.get("task")), FfnCard).model_validate(card)
 
 
 def read_weights(folder: Path) -> Arrays:

@@ -38,13 +38,13 @@ class NormalisedVolume(LabelledVolume):
         self, source: VolumeSource, scales: Sequence[Scale], volumes_open: int = 1
     ) -> None:
         super().__init__(source, CACHE_BYTES // volumes_open)
-        self._scales = scales
+        self.scales = scales
 
     def channels(self, box: Box) -> np.ndarray:
-        """float32 (z, y, x, channels)."""
+        """float32 (z, y, x, channels), mirrored beyond the volume's box."""
         channels = [
-            (self.image(box, channel).astype(np.float32) - scale.mean) / scale.stddev
-            for channel, scale in enumerate(self._scales)
+            (self.padded_image(box, channel).astype(np.float32) - scale.mean) / scale.stddev
+            for channel, scale in enumerate(self.scales)
         ]
         return np.stack(channels, axis=-1)
 
@@ -84,6 +84,8 @@ def measure(source: VolumeSource) -> VolumeStatistics:
         all_known = volume.known(box, labels)
         if source.weights:
             digest.update(volume.weights(box, all_known).astype("<f4").tobytes())
+        if source.foreground:
+            digest.update(np.packbits(volume.foreground(box)).tobytes())
         for ids, known in zip(labels, all_known, strict=True):
             labelled += int(np.count_nonzero(known & (ids != 0)))
             digest.update(ids.astype("<u8").tobytes() + np.packbits(known).tobytes())

@@ -18,6 +18,7 @@ DEFAULT_CACHE_BYTES = 16 << 20
 MAIN_ARRAY = "main_array"  # an attribute of our own outputs: what their bare path stands for
 _CHANNEL = re.compile(r"\[(\d+)\]$")
 
+Reader = Callable[[Box], np.ndarray]
 _Read = Callable[[tuple[slice, ...]], np.ndarray]
 _Opened = tuple[tuple[int, ...], np.dtype, Mapping[str, Any], _Read]
 
@@ -104,6 +105,20 @@ def read_padded(volume: Volume, box: Box, bounds: Box) -> np.ndarray:
     if inside.voxels:
         array[inside.slices_in(box)] = volume.read(inside)
     return array
+
+
+def read_mirrored(read: Reader, bounds: Box, box: Box) -> np.ndarray:
+    """Read `box` from a volume that is continued beyond `bounds` by its mirror images."""
+    if bounds.covers(box):
+        return read(box)
+    indices = []
+    for start, stop, first, size in zip(
+        box.start, box.stop, bounds.start, bounds.shape, strict=True
+    ):
+        phase = (np.arange(start, stop) - first) % (2 * size)
+        indices.append(first + np.minimum(phase, 2 * size - 1 - phase))
+    needed = Box(vec3(i.min() for i in indices), vec3(i.max() + 1 for i in indices))
+    return read(needed)[np.ix_(*(i - i.min() for i in indices))]
 
 
 def split_reference(reference: str) -> tuple[Path, str | None]:

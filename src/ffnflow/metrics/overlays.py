@@ -1,4 +1,4 @@
-"""Classes drawn in colour over the image."""
+"""Classes and segments, drawn in colour over the image."""
 
 import numpy as np
 
@@ -21,11 +21,28 @@ def colour(classes: np.ndarray | int) -> np.ndarray:
     return _COLOURS[(np.asarray(classes, int) - 1) % len(_COLOURS)]
 
 
+def grey_pixels(image: np.ndarray) -> np.ndarray:
+    """From 0 to 255, over ±3 deviations of a normalised image."""
+    return 255 * (image / 6 + 0.5).clip(0, 1)
+
+
+def segment_overlays(image: np.ndarray, truth: np.ndarray, segments: np.ndarray) -> np.ndarray:
+    """uint8 (3, height, width, RGB) of a normalised section. An id has one colour everywhere."""
+    grey = np.repeat(grey_pixels(image)[..., None], 3, axis=-1)
+
+    def painted(ids: np.ndarray) -> np.ndarray:
+        hashed = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        colours = hashed[..., None] >> np.array([40, 48, 56], np.uint64) & 255
+        return np.where(ids[..., None] != 0, 0.4 * grey + 0.6 * colours, grey / 4)
+
+    return np.stack([grey, painted(truth), painted(segments)]).astype(np.uint8)
+
+
 def overlays(
     image: np.ndarray, truth: np.ndarray, known: np.ndarray, predicted: np.ndarray
 ) -> np.ndarray:
     """uint8 (3, height, width, RGB) of a normalised section. Unknown truth is darkened."""
-    grey = np.repeat(255 * (image / 6 + 0.5).clip(0, 1)[..., None], 3, axis=-1)  # ±3 deviations
+    grey = np.repeat(grey_pixels(image)[..., None], 3, axis=-1)
 
     def painted(classes: np.ndarray) -> np.ndarray:
         return np.where(classes[..., None] > 0, 0.4 * grey + 0.6 * colour(classes), grey)

@@ -10,6 +10,8 @@ from ffnflow.settings.unets import UNetLayout
 
 Tensor = Any
 
+EMBEDDING = "embedding"  # the name of the layer that ends an encoder
+
 
 def crop(x: Tensor, size: Vec3) -> Tensor:
     """Keep the middle. Of an odd surplus, the far side loses more."""
@@ -37,10 +39,11 @@ class UNetBuilder:
             x = self._stack(x, f"down{level}", widths, layout.kernels[level])
             if level < len(layout.pools):
                 skips.append(x)
-                x = keras.layers.MaxPool3D(layout.pools[level])(x)
+                # In mixed precision too, because CPUs cannot pool float16.
+                x = keras.layers.MaxPool3D(layout.pools[level], dtype="float32")(x)
+        x = keras.layers.Identity(name=EMBEDDING)(x)
         for level, skip in reversed(list(enumerate(skips))):
-            pool, options = layout.pools[level], (layout.up[level], layout.pools[level])
-            x = self._layer(f"into{level}", keras.layers.Conv3DTranspose, *options, strides=pool)(x)
+            x = self._upsample(x, level)
             if layout.pads_to_skip:
                 rest = [(a - b) // 2 for a, b in zip(skip.shape[1:4], x.shape[1:4], strict=True)]
                 x = keras.ops.pad(x, [(n, n) for n in (0, *rest, 0)], "symmetric")
@@ -59,6 +62,15 @@ class UNetBuilder:
     def _convolve(self, x: Tensor, name: str, width: int, kernel: Vec3, **options: Any) -> Tensor:
         options = {"padding": self._layout.padding, "kernel_initializer": "he_normal", **options}
         return self._layer(name, keras.layers.Conv3D, width, kernel, **options)(x)
+
+    def _upsample(self, x: Tensor, level: int) -> Tensor:
+        layout, name = self._layout, f"into{level}"
+        width, pool = layout.up[level], layout.pools[level]
+        if layout.upsampling == "resize":  # the convolution comes first, where it is cheaper
+            x = keras.layers.UpSampling3D(pool)(self._convolve(x, name, width, (1, 1, 1)))
+        else:
+            x = self._layer(name, keras.layers.Conv3DTranspose, width, pool, strides=pool)(x)
+        return keras.ops.relu(x) if layout.up_relu else x
 
     def _stack(self, x: Tensor, name: str, widths: tuple[int, ...], kernel: Vec3) -> Tensor:
         normalises = self._layout.norm == "batch"

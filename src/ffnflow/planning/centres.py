@@ -11,9 +11,9 @@ from ffnflow.geometry import Vec3
 from ffnflow.planning.headers import Header
 from ffnflow.settings.base import canonical_json
 from ffnflow.settings.config import Config
+from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.jobs import CoordinateJob, PartitionJob
-from ffnflow.settings.mask import SparseDraw
-from ffnflow.settings.runs import Run
+from ffnflow.settings.mask import MaskRun, SparseDraw
 from ffnflow.settings.stages import CoordinateRules, PartitionRules
 
 
@@ -21,12 +21,12 @@ def _text(size: Vec3) -> str:
     return "x".join(map(str, size))
 
 
-def border(run: Run, config: Config) -> Vec3:
+def border(run: FfnRun | MaskRun, config: Config) -> Vec3:
     """The rim of the labels that gets no class."""
     return (0, 0, 0) if run.task == "mask" else config.partitions.radius or run.geometry.radius
 
 
-def _kind(run: Run, config: Config, trains: bool) -> tuple[str, dict[str, Any]]:
+def _kind(run: FfnRun | MaskRun, config: Config, trains: bool) -> tuple[str, dict[str, Any]]:
     """A name for the run's partitions, and the fields that set their job apart."""
     if run.task == "ffn":
         return f"radius-{_text(border(run, config))}", {"radius": border(run, config)}
@@ -37,7 +37,7 @@ def _kind(run: Run, config: Config, trains: bool) -> tuple[str, dict[str, Any]]:
     return f"classes-{classes}", {"classes": classes, "radius": (0, 0, 0)}
 
 
-def partition_job(header: Header, run: Run, config: Config) -> PartitionJob:
+def partition_job(header: Header, run: FfnRun | MaskRun, config: Config) -> PartitionJob:
     name, settings = header.row.name, config.partitions
     kind, fields = _kind(run, config, trains=header.row.role == "train")
     if run.task == "ffn":
@@ -46,14 +46,15 @@ def partition_job(header: Header, run: Run, config: Config) -> PartitionJob:
             "ids": settings.ids.get(name),
             "spheres": settings.exclusion_spheres.get(name, ()),
         }
-    # With the labels placed here, neither voxel size nor grey values matter to the job.
-    source = header.row.source("voxel_size", "mean", "stddev", "membrane", "weights")
-    placed = source.model_copy(update={"offset": header.offset})
-    return PartitionJob(label=f"{name}_{kind}", volume=placed, **fields)
+    return PartitionJob(label=f"{name}_{kind}", volume=header.truth(), **fields)
 
 
 def coordinate_job(
-    name: str, run: Run, training: Sequence[Header], partitions: dict[str, Path], config: Config
+    name: str,
+    run: FfnRun | MaskRun,
+    training: Sequence[Header],
+    partitions: dict[str, Path],
+    config: Config,
 ) -> CoordinateJob:
     own = run.coordinates.model_dump(exclude_unset=True) if run.coordinates else {}
     rules = config.coordinates.model_dump(exclude={"ranks"}) | own

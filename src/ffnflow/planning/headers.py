@@ -11,7 +11,7 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
 from ffnflow.io.labelled import LabelledVolume, checked_box
 from ffnflow.io.volumes import open_volume, split_reference
-from ffnflow.settings.volumes import VolumeRow
+from ffnflow.settings.volumes import VolumeRow, VolumeSource
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Header:
         references = self.row.references
         chosen = [references[key] for key in keys or references if key in references]
         return sorted({split_reference(reference)[0] for reference in chosen})
+
+    def truth(self) -> VolumeSource:
+        """For jobs that read labels alone. With those placed, not even the voxel size matters."""
+        source = self.row.source(
+            "voxel_size", "mean", "stddev", "membrane", "weights", "foreground"
+        )
+        return source.model_copy(update={"offset": self.offset})
 
     def check_room(self, radius: Vec3, margin: Vec3, run: str, fov: Vec3) -> None:
         if (self.label_box.shrink(radius) & self.image_box.shrink(margin)).voxels:

@@ -45,7 +45,21 @@ def for_training(run: Run) -> int:
         return 0
     window = run.model.scoring_window(run.segmentation)
     validation = for_prediction(run.model, window) if run.records.validation_steps else 0
-    return 8 * _for_weights(run.model) + validation
+    sizes, batches = run.model.training_window, run.backend.prefetch + 2
+    example = 4 * math.prod(sizes.input) + 5 * run.model.outputs * math.prod(sizes.output)
+    loading = 10 * example * run.backend.loaders  # a deformation's map, and its source
+    return 8 * _for_weights(run.model) + validation + example * run.batch_size * batches + loading
+
+
+def for_evaluation(run: Run, headers: Sequence[Header]) -> int:
+    total = for_examples(headers)
+    if run.task == "mask":
+        return total + for_prediction(run.model, run.model.scoring_window(run.segmentation))
+    if run.task == "affinity" and (settings := run.segmentation):  # one whole volume at a time
+        per_voxel = 100 + (30 * run.model.outputs + 100) * (settings.method == "mutex")
+        total += per_voxel * max((header.label_box.voxels for header in headers), default=0)
+        return total + for_prediction(run.model, run.model.window(settings.tile, settings.context))
+    return total
 
 
 def for_prediction(model: DenseNetwork, window: Window) -> int:

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
-from ffnflow.planning import centres, chaining, memory
+from ffnflow.planning import centres, chaining, memory, room
 from ffnflow.planning.headers import Header, example_name, read_header, warnings_about
 from ffnflow.planning.runs import resolve_run
 from ffnflow.settings import jobs
+from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.config import Config
+from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.mask_networks import CustomMaskNetwork
 from ffnflow.settings.runs import Run
@@ -77,13 +79,13 @@ class Plan:
             job = jobs.StatisticsJob(label=header.row.name, volume=header.row.source())
             self._add(job, header.files(), data_bytes=memory.for_statistics(header))
 
-    def _plan_partitions(self, header: Header, run: Run) -> Path:
+    def _plan_partitions(self, header: Header, run: FfnRun | MaskRun) -> Path:
         job = centres.partition_job(header, run, self.config)
         data_bytes = memory.for_partitions(header, job.radius)
         self._add(job, header.files("labels", "exclude"), data_bytes=data_bytes)
         return layout.partitions(job.label)
 
-    def _plan_coordinates(self, name: str, run: Run) -> Path:
+    def _plan_coordinates(self, name: str, run: FfnRun | MaskRun) -> Path:
         training, ranks = self._volumes(name, "train"), self.config.coordinates.ranks
         partitions = {one.row.name: self._plan_partitions(one, run) for one in training}
         job = centres.coordinate_job(name, run, training, partitions, self.config)
@@ -96,7 +98,7 @@ class Plan:
         return layout.manifest(job.label)
 
     def _plan_run(self, name: str) -> Path | None:
-        """Returns the manifest of the run's coordinates, if it trains."""
+        """Returns the manifest of the run's coordinates, if it has any."""
         resolved = resolve_run(name, self.config, self._headers)
         # Other jobs stand for these, so that a change to them reruns only what it affects.
         only_predicting = set(PredictionSettings.model_fields) - set(TileSettings.model_fields)
@@ -109,8 +111,12 @@ class Plan:
             adopt = jobs.AdoptJob(label=name, run=run, model=resolved.initial_model)
             self._add(adopt, resolved.initial_files)
             return None
-        manifest = self._plan_coordinates(name, resolved.run)
-        training = self._volumes(name, "train")
+        manifest, training = None, self._volumes(name, "train")
+        if resolved.run.task == "affinity":
+            for header in training:
+                room.check_room(name, resolved.run, header)
+        else:
+            manifest = self._plan_coordinates(name, resolved.run)
         train = jobs.TrainJob(
             label=name,
             run=run,
@@ -119,7 +125,8 @@ class Plan:
             initial_model=resolved.initial_model,
             seed=self.config.random_seed,
         )
-        inputs = [manifest, *map(layout.statistics, train.volumes), *resolved.initial_files]
+        inputs = [*map(layout.statistics, train.volumes), *resolved.initial_files]
+        inputs += filter(None, [manifest])
         servers = run.backend.server_ranks
         data_bytes = memory.for_examples(training) + memory.for_training(run)
         self._add(
@@ -137,52 +144,64 @@ class Plan:
         return manifest
 
     def _plan_evaluation(self, name: str, run: Run) -> None:
-        config, files, geometry = self.config, layout.RunFiles(name), run.geometry
-        held_out = self._volumes(name, "validation", "test")
-        tile, data_bytes = None, memory.for_examples(held_out)
-        if run.task == "mask":
-            window = run.model.scoring_window(run.segmentation)
-            tile, data_bytes = window.output, data_bytes + memory.for_prediction(run.model, window)
-            if held_out and (voxels := config.evaluation.patches * math.prod(tile)) < 10_000:
-                self.warnings.append(
-                    f"Run {name!r} is scored on at most {voxels} voxels. Raise evaluation.patches."
-                )
-        partitions: dict[str, dict[str, Path]] = defaultdict(dict)
-        for header in held_out:
-            if not tile:
-                header.check_room(centres.border(run, config), geometry.margin, name, geometry.fov)
-            partitions[header.row.role][header.row.name] = self._plan_partitions(header, run)
-        choose = jobs.HeldOutJob(
-            label=name,
-            partitions=partitions,
-            margin=(0, 0, 0) if tile else geometry.margin,
-            tile=tile,
-            patches=config.evaluation.patches,
-            seed=config.random_seed,
+        files, held_out = layout.RunFiles(name), self._volumes(name, "validation", "test")
+        inputs, fields = (
+            self._patches(name, run, held_out)
+            if run.task == "ffn"
+            else self._tiles(name, run, held_out)
         )
+        settings, seed = self.config.evaluation, self.config.random_seed
         # Validation during training reads the statistics too, and training waits for this job.
         statistics = [layout.statistics(header.row.name) for header in held_out]
+        choose = jobs.HeldOutJob(label=name, patches=settings.patches, seed=seed, **fields)
+        self._add(choose, inputs, waits_for=statistics)
         self._add(
-            choose,
-            [path for paths in partitions.values() for path in paths.values()],
-            waits_for=statistics,
-        )
-        settings = config.evaluation.model_dump(exclude={"patches"})
-        self._add(
-            jobs.EvaluateJob(label=name, run=run, **settings),
+            jobs.EvaluateJob(label=name, run=run, **settings.model_dump(exclude={"patches"})),
             [files.training, files.held_out, *statistics],
-            data_bytes=data_bytes,
+            data_bytes=memory.for_evaluation(run, held_out),
         )
+
+    def _patches(
+        self, name: str, run: FfnRun, held_out: Sequence[Header]
+    ) -> tuple[list[Path], dict[str, Any]]:
+        """The inputs of the job that chooses the held-out centres, and its fields."""
+        geometry, border = run.geometry, centres.border(run, self.config)
+        partitions: dict[str, dict[str, Path]] = defaultdict(dict)
+        for header in held_out:
+            header.check_room(border, geometry.margin, name, geometry.fov)
+            partitions[header.row.role][header.row.name] = self._plan_partitions(header, run)
+        inputs = [path for paths in partitions.values() for path in paths.values()]
+        return inputs, {"partitions": partitions, "margin": geometry.margin}
+
+    def _tiles(
+        self, name: str, run: MaskRun | AffinityRun, held_out: Sequence[Header]
+    ) -> tuple[list[Path], dict[str, Any]]:
+        """Likewise. A mask run waits for partitions, because making them checks the classes."""
+        inputs, volumes = [], defaultdict(list)
+        for header in held_out:
+            volumes[header.row.role].append(header.truth())
+            inputs += header.files("labels", "exclude")
+            inputs += [self._plan_partitions(header, run)] if run.task == "mask" else []
+        if run.task == "affinity":
+            return inputs, {"volumes": volumes, "tile": run.model.label_size, "needs_objects": True}
+        tile = run.model.scoring_window(run.segmentation).output
+        if held_out and (voxels := self.config.evaluation.patches * math.prod(tile)) < 10_000:
+            self.warnings.append(
+                f"Run {name!r} is scored on at most {voxels} voxels. Raise evaluation.patches."
+            )
+        return inputs, {"volumes": volumes, "tile": tile}
 
     def _plan_predictions(self, name: str, run: MaskRun) -> None:
         config, model = self.config, layout.RunFiles(name).model
-        given = (run.segmentation or config.segmentation).model_dump()
+        assert run.segmentation, "resolve_run() gives it one"
+        given = run.segmentation.model_dump()
         ranks = given.pop("ranks")
         for row in [*config.with_role("predict"), *config.chained_to(name)]:
             settings = PredictionSettings.model_validate(given)
             if config.links(row).get("membrane", [None])[0] == name:
                 settings = settings.model_copy(update={"probabilities": True})
             unused = ["labels", "offset", "ignore_ids", "exclude", "weights", "membrane"]
+            unused += ["foreground"]
             if row.role != "predict":  # its scale is meant for the runs that learn from it
                 unused += ["mean", "stddev"]
             job = jobs.PredictJob(

@@ -11,15 +11,24 @@ from pathlib import Path
 from ffnflow import layout
 from ffnflow.errors import UserError, suggest
 from ffnflow.geometry import VoxelSize, half, show
-from ffnflow.io.models import MaskCard, ModelCard, check_trusted, model_files, read_card
+from ffnflow.io.models import (
+    AffinityCard,
+    MaskCard,
+    ModelCard,
+    check_trusted,
+    model_files,
+    read_card,
+)
 from ffnflow.planning.headers import Header
+from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import explained
 from ffnflow.settings.config import Config
+from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork
 from ffnflow.settings.ffn import FfnRun, default_fov
-from ffnflow.settings.mask_networks import CustomMaskNetwork, UNet
+from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.networks import CustomNetwork, TracerNetwork
 from ffnflow.settings.runs import Run
-from ffnflow.settings.stages import PredictionSettings
+from ffnflow.settings.stages import AgglomerationSettings, PredictionSettings
 
 _SMALLEST_OUTPUT = {"ssim": 11, "ms_ssim": 13}  # their filters have to fit
 
@@ -48,15 +57,15 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Res
         card, files = read_card(folder), model_files(folder)
         check_trusted(folder, card, run.model.network, f"runs.{name}.model.network")
         run = _inherit(name, run, card)
+        if run.task == "affinity" and card.task == "affinity":
+            run = _with_models_segmentation(name, run, card, config)
 
     used = [row for row in config.volumes_of(name) if run.steps or row.role != "train"]
     voxel_sizes = {row.name: headers[row.name].voxel_size for row in used if row.role == "train"}
     if run.task == "ffn":
         run = _with_fov(name, run, voxel_sizes.values())
     else:
-        own = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
-        segmentation = PredictionSettings(**config.segmentation.model_dump() | own)
-        run = run.resolved().model_copy(update={"segmentation": segmentation})
+        run = _with_sizes(run, config, voxel_sizes.values())
     found = list(problems(run, voxel_sizes))
     if run.model.membrane and (bare := [row.name for row in used if not row.membrane]):
         found.append(f"model.membrane: give these volumes a `membrane`: {', '.join(bare)}.")
@@ -75,6 +84,29 @@ def _with_fov(name: str, run: FfnRun, voxel_sizes: Iterable[VoxelSize | None]) -
     return run.with_fov(run.model.fov or fovs.pop())
 
 
+def _with_sizes(
+    run: MaskRun | AffinityRun, config: Config, voxel_sizes: Iterable[VoxelSize | None]
+) -> MaskRun | AffinityRun:
+    """Also takes over the keys of the top-level `segmentation` that apply to its task."""
+    kind = PredictionSettings if run.task == "mask" else AgglomerationSettings
+    shared = config.segmentation.model_dump(include=set(kind.model_fields))
+    own = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
+    voxel_size = next(iter(voxel_sizes), None)
+    model = run.model.resolved() if run.task == "mask" else run.model.resolved_for(voxel_size)
+    return run.model_copy(update={"model": model, "segmentation": kind(**shared | own)})
+
+
+def _with_models_segmentation(
+    name: str, run: AffinityRun, card: AffinityCard, config: Config
+) -> Run:
+    """Its threshold holds only where there is no validation volume to choose a new one on."""
+    validates = any(row.role == "validation" for row in config.volumes_of(name))
+    settings = card.segmentation.changed({"threshold"} if validates else None)
+    settings |= config.segmentation.model_dump(include=set(settings), exclude_unset=True)
+    own = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
+    return run.model_copy(update={"segmentation": AgglomerationSettings(**settings | own)})
+
+
 def _inherit(name: str, run: Run, source: Run | ModelCard) -> Run:
     if run.task != source.task:
         raise UserError(f"runs.{name}.task: found {run.task}; {run.init_from} needs {source.task}.")
@@ -87,11 +119,11 @@ def _inherit(name: str, run: Run, source: Run | ModelCard) -> Run:
             )
     if source.task == "ffn":
         given["sampling"] = source.thresholds.model_dump() | given.get("sampling", {})
-    else:
+    elif source.task == "mask":
         loss = source.loss if isinstance(source, MaskCard) else source.loss_name
         given["loss"] = {"name": loss} | given.get("loss", {})
-        if "fov" in given.get("model", {}) and isinstance(source.model, UNet):
-            theirs["label_size"] = None  # derived anew
+    if "fov" in given.get("model", {}) and isinstance(source.model, AnyUNet):
+        theirs["label_size"] = None  # derived anew
     given["model"] = theirs | given.get("model", {})
     with explained(f"runs.{name}"):
         run = type(run).model_validate(given)
@@ -105,9 +137,9 @@ def _inherit(name: str, run: Run, source: Run | ModelCard) -> Run:
 
 def problems(run: Run, voxel_sizes: Mapping[str, VoxelSize | None]) -> Iterator[str]:
     """Each starts with its key below the run. `voxel_sizes` are those of the training volumes."""
-    yield from run.problems() if run.task == "mask" else _ffn_problems(run)
+    yield from _ffn_problems(run) if run.task == "ffn" else run.problems()
     yield from _network_problems(run)
-    rotates = run.task == "mask" and run.augment.rotation
+    rotates = run.augment.deformation and any(run.augment.deformation.rotation)
     for volume, size in voxel_sizes.items():
         kinds, axes = run.geometry.axis_kinds(size), run.augment.permute or ()
         if len({kinds[axis] for axis in axes}) > 1:
@@ -118,7 +150,7 @@ def problems(run: Run, voxel_sizes: Mapping[str, VoxelSize | None]) -> Iterator[
             )
             break
         if rotates and size and not math.isclose(size[1], size[2], rel_tol=0.05):
-            yield f"augment.rotation: it needs square pixels, and {volume!r} has {show(size)} nm."
+            yield f"augment: a rotation needs square pixels, and {volume!r} has {show(size)} nm."
             break
 
 
@@ -156,13 +188,13 @@ def _geometry_problems(run: FfnRun) -> Iterator[str]:
 
 def _network_problems(run: Run) -> Iterator[str]:
     model = run.model
-    if isinstance(model, CustomNetwork | CustomMaskNetwork):
+    if isinstance(model, CustomNetwork | CustomDenseNetwork):
         package = model.network.replace(":", ".").split(".")[0]
         in_project = importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])
         if not (in_project or importlib.util.find_spec(package)):
             yield f"model.network: {package} is neither installed nor in {Path.cwd()}."
         return
-    norm = model.layout.norm if isinstance(model, UNet) else getattr(model, "norm", "none")
+    norm = model.layout.norm if isinstance(model, AnyUNet) else getattr(model, "norm", "none")
     if norm != "batch":
         cure = f"batch norm, and model.norm is {norm!r}. Use a network with `norm: batch`."
         if getattr(model, "adaptive_norm", False):

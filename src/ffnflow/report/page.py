@@ -83,6 +83,11 @@ def render(
         tables={name: table.to_dict("records") for name, table in tables.items()},
         by_task=by_task,
         curves=[figures.learning_curves(group) for group in by_task.values()],
+        thresholds={
+            run.name: figures.threshold_curves(run)
+            for run in by_task.get("affinity", [])
+            if run.roles
+        },
         colour=lambda c: "rgb({} {} {})".format(*colour(c)) if c else "transparent",
         galleries={run.name: _galleries(run, settings.patches) for run in runs},
         balances=[(group, figures.class_balance(group[0])) for group in sharing.values()],

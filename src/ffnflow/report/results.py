@@ -55,6 +55,8 @@ class RunResult:
         """The name of the score that the run is judged by, its key, and its baseline's."""
         if self.task == "mask":
             return "Mean Dice", "mean_dice", "baseline_dice"
+        if self.task == "affinity":
+            return "VOI", "voi", "baseline_voi"
         return "F1", "f1", "baseline_f1"
 
     def confusion(self, role: str) -> np.ndarray:

@@ -96,6 +96,15 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
             if run.manifest
             for c, voxels in run.manifest.available.items()
         ),
+        "thresholds": _table(
+            (
+                {"run": run.name, "role": role, **row}
+                for run, role, result in roles
+                for row in result.get("curve", ())
+            ),
+            "run",
+            "threshold",
+        ),
         "class_scores": _table(
             (row for run, role in masks for row in _class_rows(run, role)), "run", "class"
         ),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ffnflow.report.results import RunResult
 
 _CLEAR_MARGIN = 0.1  # of the headline score over its baseline
+_CLEAR_VOI_SHARE = 0.5  # of the baseline's VOI
 _TREND_SHARE = 0.02  # a loss that changes by less is flat
 
 
@@ -24,11 +25,14 @@ def judge(run: RunResult) -> Verdict:
         return Verdict("unknown", "Not scored", [advice, *details])
     scores = run.scores(role)
     score, baseline = (scores[key] for key in run.headline[1:])
-    figures = _mask_figures(run, role) if run.task == "mask" else _ffn_figures(run, role)
-    if score >= baseline + _CLEAR_MARGIN:
-        return Verdict("good", "Clearly better than the trivial baseline", [figures, *details])
-    if score > baseline:
-        return Verdict("weak", "Barely better than the trivial baseline", [figures, *details])
+    describe = {"ffn": _ffn_figures, "mask": _mask_figures, "affinity": _segment_figures}
+    figures = describe[run.task](run, role)
+    gain, clear = score - baseline, _CLEAR_MARGIN
+    if run.task == "affinity":  # lower is better, and the baseline is very poor
+        gain, clear = -gain, _CLEAR_VOI_SHARE * baseline
+    if gain > 1e-9:
+        grade, how = ("good", "Clearly") if gain >= clear else ("weak", "Barely")
+        return Verdict(grade, f"{how} better than the trivial baseline", [figures, *details])
     if not run.training.steps:
         return Verdict("bad", "No better than the trivial baseline", [figures, *details])
     advice = (
@@ -58,6 +62,17 @@ def _mask_figures(run: RunResult, role: str) -> str:
     return (
         f"On {role}, Dice is {', '.join(each)}. The mean is {scores['mean_dice']:.2f}, and finding "
         f"each class everywhere would score {scores['baseline_dice']:.2f}."
+    )
+
+
+def _segment_figures(run: RunResult, role: str) -> str:
+    scores = run.scores(role)
+    return (
+        f"On {role}, VOI is {scores['voi']:.2f} bits: {scores['voi_split']:.2f} of splits and "
+        f"{scores['voi_merge']:.2f} of merges. One segment for all would score "
+        f"{scores['baseline_voi']:.2f}, and 0 is perfect. The adapted Rand error is "
+        f"{scores['adapted_rand_error']:.2f}, with {scores['coverage']:.0%} of voxels segmented, "
+        f"at the threshold {scores['threshold']:g}."
     )
 
 

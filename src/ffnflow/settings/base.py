@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -98,6 +99,7 @@ def _check_name(name: str) -> str:
 
 Listed = BeforeValidator(_as_list)
 Triple = BeforeValidator(_as_triple)
+Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Point = Annotated[tuple[int, int, int], Triple]
 Extent = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], Triple]

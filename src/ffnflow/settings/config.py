@@ -15,8 +15,8 @@ from ffnflow.settings.stages import (
     CoordinateSettings,
     EvaluationSettings,
     PartitionSettings,
-    PredictionSettings,
     ReportSettings,
+    SegmentationSettings,
 )
 from ffnflow.settings.volumes import Role, VolumeRow
 
@@ -50,7 +50,7 @@ class Config(Settings):
     partitions: PartitionSettings = PartitionSettings()
     coordinates: CoordinateSettings = CoordinateSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
-    segmentation: PredictionSettings = PredictionSettings()
+    segmentation: SegmentationSettings = SegmentationSettings()
     report: ReportSettings = ReportSettings()
     random_seed: NonNegativeInt = 0
     """Decides the coordinates, first weights, augmentation and evaluation patches."""
@@ -67,13 +67,17 @@ class Config(Settings):
             for volume in set(run.sampling.volumes or ()) - labelled:
                 advice = suggest(volume, labelled)
                 raise ValueError(f"runs.{name}.sampling.volumes: no labelled {volume!r}. {advice}")
+            training = [row.name for row in self.volumes_of(name) if row.role == "train"]
+            for volume in set(getattr(run.sampling, "probabilities", ())) - set(training):
+                advice = suggest(volume, training)
+                raise ValueError(f"runs.{name}.sampling.probabilities: no {volume!r}. {advice}")
             roles = {row.role for row in self.volumes_of(name)}
             if run.steps and "train" not in roles:
                 raise ValueError(
                     f"runs.{name}: of its volumes, none has `role: train`, so there is nothing to "
                     "learn from"
                 )
-            if run.task == "ffn" and not (run.steps or roles - {"train"}):
+            if run.task != "mask" and not (run.steps or roles - {"train"}):
                 raise ValueError(f"runs.{name} only evaluates, so add a validation or test volume")
             if run.records.validation_steps and "validation" not in roles:
                 raise ValueError(f"runs.{name}.records.validation_steps needs a validation volume")
@@ -92,9 +96,10 @@ class Config(Settings):
         run, rows = self.runs[name], self.with_role("train", "validation", "test")
         if run.sampling.volumes:
             return [row for row in rows if row.name in run.sampling.volumes]
-        others = [other for other in self.runs.values() if other.task != run.task]
+        of_classes = run.task == "mask"
+        others = [other for other in self.runs.values() if (other.task == "mask") != of_classes]
         claimed = {volume for other in others for volume in other.sampling.volumes or ()}
-        if run.task == "mask":  # it would wait for its own prediction
+        if of_classes:  # it would wait for its own prediction
             claimed |= {row.name for row in self.chained_to(name)}
         return [row for row in rows if row.name not in claimed]
 

@@ -9,10 +9,11 @@ from pydantic import (
 )
 
 from ffnflow.geometry import FfnGeometry, Vec3, VoxelSize, vec3
+from ffnflow.settings.augment import Augment
 from ffnflow.settings.base import Settings
 from ffnflow.settings.losses import LossSettings
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork
-from ffnflow.settings.training import Augment, RunSettings, Sampling
+from ffnflow.settings.training import RunSettings, Sampling
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
 
@@ -57,7 +58,7 @@ def default_fov(voxel_size: VoxelSize | None) -> Vec3:
 
 class FfnRun(RunSettings):
     task: Literal["ffn"] = "ffn"
-    """What the run learns: `ffn` or `mask`. Each has its own `model`, `loss` and `sampling`."""
+    """What the run learns: `ffn`, `mask` or `affinity`. Each has its own `model` and `loss`."""
     model: AnyNetwork = StandardNetwork()
     loss: LossSettings = LossSettings()
     sampling: FfnSampling = FfnSampling()

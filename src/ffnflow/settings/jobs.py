@@ -83,9 +83,13 @@ class CoordinateJob(Job):
 class HeldOutJob(Job):
     rule = "choose_held_out"
 
-    partitions: dict[str, dict[str, Path]]  # by role and volume
-    margin: Vec3
-    tile: Vec3 | None = None  # a mask run is scored on tiles of this size, and needs no margin
+    # An FFN's centres come from partitions, by role and volume, and keep a margin.
+    partitions: dict[str, dict[str, Path]] = {}
+    margin: Vec3 = (0, 0, 0)
+    # Those of a U-Net are the middles of tiles.
+    volumes: dict[str, list[VolumeSource]] = {}
+    tile: Vec3 | None = None
+    needs_objects: bool = False
     patches: int
     seed: int
 
@@ -97,7 +101,7 @@ class TrainJob(Job):
 
     run: AnyRun
     volumes: list[str]
-    manifest: Path
+    manifest: Path | None = None  # an affinity run has no coordinates
     initial_model: Path | None = None
     seed: int
 

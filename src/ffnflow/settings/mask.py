@@ -6,10 +6,11 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt
 
 from ffnflow.geometry import MaskGeometry, Vec3
+from ffnflow.settings.augment import Augment, Elastic
 from ffnflow.settings.base import Extent, Listed, Settings
 from ffnflow.settings.mask_networks import AnyMaskNetwork, UNet
 from ffnflow.settings.stages import PredictionSettings
-from ffnflow.settings.training import Augment, RunSettings, Sampling
+from ffnflow.settings.training import RunSettings, Sampling
 
 MaskLossName = Literal["softmax", "bce", "mse", "dice"]
 
@@ -46,8 +47,16 @@ class MaskSampling(SparseDraw, Sampling):
 
 
 class MaskAugment(Augment):
+    """It has the keys of any `augment`, and this."""
+
     rotation: bool = False
     """Turn each example about z by a random angle. It then needs its diagonal in y and x."""
+
+    @property
+    def deformation(self) -> Elastic | None:
+        if not self.rotation:
+            return self.elastic
+        return (self.elastic or Elastic()).model_copy(update={"rotation": (0, 360)})
 
 
 class MaskRun(RunSettings):

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ffnflow import layout
+from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import Settings
 from ffnflow.settings.config import Config
 from ffnflow.settings.mask import MaskRun
+from ffnflow.settings.stages import SegmentationSettings
 
 _INTRODUCTION = """\
 # Config reference
@@ -34,15 +36,25 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _section(settings: type[Settings], path: str, seen: set[type]) -> Iterator[str]:
-    of_masks = settings.__module__.startswith("ffnflow.settings.mask")
-    yield f"\n## {f'`{path}`' if path else 'Top level'}{' of a mask run' * of_masks}\n"
-    network = settings.model_fields.get("network")
-    is_variant = (network and network.is_required()) or settings is MaskRun
-    if network:
-        yield f"{settings.__doc__}\n"
+    module = settings.__module__.rpartition(".")[2]
+    task = {"mask": " of a mask run", "affinity": " of an affinity run"}.get(
+        module.split("_")[0], ""
+    )
+    yield f"\n## {f'`{path}`' if path else 'Top level'}{task}\n"
+    network, summary = (
+        settings.model_fields.get("network"),
+        " ".join((settings.__doc__ or "").split()),
+    )
+    adds_keys = summary.startswith("It has the keys")
+    is_variant = (
+        (network and network.is_required()) or adds_keys or settings in (MaskRun, AffinityRun)
+    )
+    if network or adds_keys or settings is SegmentationSettings:
+        yield f"{summary}\n"
+    own = settings.__annotations__ or {"network", "arguments"}
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, field in settings.model_fields.items():
-        if field.description and (key in settings.__annotations__ or not is_variant):
+        if field.description and (key in own or not is_variant):
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
             choices = _choices(field.annotation)
             unnamed = len(choices) > 1 and not all(c in field.description for c in choices)

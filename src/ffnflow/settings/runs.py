@@ -4,20 +4,23 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
+from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.mask import MaskRun
 
 
 def _task(value: Any) -> str:
     task = value.get("task", "ffn") if isinstance(value, dict) else getattr(value, "task", "ffn")
-    if task not in ("ffn", "mask"):
-        raise ValueError(f"task: found {task!r}; use 'ffn' or 'mask'")
+    if task not in ("ffn", "mask", "affinity"):
+        raise ValueError(f"task: found {task!r}; use 'ffn', 'mask' or 'affinity'")
     return f"<{task}>"
 
 
-Run = FfnRun | MaskRun
+Run = FfnRun | MaskRun | AffinityRun
 AnyRun = Annotated[
-    Annotated[FfnRun, Tag("<ffn>")] | Annotated[MaskRun, Tag("<mask>")],
+    Annotated[FfnRun, Tag("<ffn>")]
+    | Annotated[MaskRun, Tag("<mask>")]
+    | Annotated[AffinityRun, Tag("<affinity>")],
     Discriminator(_task),
     BeforeValidator(lambda value: _task(value) and value),
 ]

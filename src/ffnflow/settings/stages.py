@@ -1,11 +1,11 @@
 """The top-level sections of the config that belong to one stage each."""
 
 import itertools
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from ffnflow.settings.base import Extent, Ids, Listed, Name, Point, Settings, Size
+from ffnflow.settings.base import Extent, Ids, Listed, Name, Point, Settings, Share, Size
 
 DEFAULT_THRESHOLDS = (0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 MOST_PICTURES = 20
@@ -71,7 +71,7 @@ class CoordinateSettings(CoordinateRules):
 class EvaluationSettings(Settings):
     patches: PositiveInt = 300
     """Centres scored for each held-out role, shared equally among its volumes and their classes.
-    For a mask run: the most tiles."""
+    For a U-Net: the most tiles."""
     checkpoints: PositiveInt = 5
     """How many checkpoints to try on validation, evenly spaced and including the last."""
     max_step: PositiveInt | None = None
@@ -96,6 +96,22 @@ class PredictionSettings(TileSettings):
     """Tiles whose grey values have at most this variance become class 0, without the network."""
     ranks: PositiveInt = 1
     """MPI ranks that share the tiles, one for each GPU. The result does not depend on it."""
+
+
+class AgglomerationSettings(TileSettings):
+    method: Literal["watershed", "mutex"] = "watershed"
+    """How [fragments](affinities.md#segmentation) are made of affinities."""
+    seed_radius: PositiveInt = 2
+    """For `watershed`: a seed is farthest from a boundary among the voxels this near."""
+    per_section: bool | None = None
+    """Keep each fragment to one section. Default: for thick sections."""
+    threshold: Share | None = None
+    """Fragments merge while their mean affinity is above this. Default: the best on validation,
+    or else 0.5."""
+
+
+class SegmentationSettings(AgglomerationSettings, PredictionSettings):
+    """`probabilities`, `blank_variance` and `ranks` are for masks; the last four for affinities."""
 
 
 class ReportSettings(Settings):

@@ -4,7 +4,6 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -19,28 +18,17 @@ from ffnflow.settings.stages import CoordinateRules
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
-Axis = Annotated[
-    Annotated[int, Field(ge=0, le=2)],
-    BeforeValidator(lambda axis: "zyx".index(axis) if axis in ("z", "y", "x") else axis),
-]
-Axes = Annotated[tuple[Axis, ...], Listed, AfterValidator(lambda axes: tuple(sorted(set(axes))))]
-
-
 class Sampling(Settings):
     volumes: Annotated[tuple[Name, ...], Listed, Field(min_length=1)] | None = None
-    """The volumes that the run trains and is scored on. Default: all that no run of another task
-    lists here, and that do not name this run's prediction."""
-
-
-class Augment(Settings):
-    permute: Axes | None = None
-    """Axes to swap at random, such as `[y, x]`. Default: all of equal size and voxel size."""
-    reflect: Axes = (0, 1, 2)
-    """Axes to mirror at random."""
+    """The volumes that the run trains and is scored on. Default: all that no run with the other
+    kind of labels (classes or objects) lists here, and that do not name this run's prediction."""
+    norm_factor: PositiveFloat | None = None
+    """Brings grey values to between 0 and 1, to augment them. Default: 1/255 for uint8, 1/65535 for
+    uint16, and else 1."""
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adam", "sgd", "momentum", "adagrad", "rmsprop"] = "adam"
+    name: Literal["adam", "radam", "sgd", "momentum", "adagrad", "rmsprop"] = "adam"
     """The update rule."""
     learning_rate: PositiveFloat = 1e-3
     """The rate that `schedule` starts from."""
@@ -49,11 +37,11 @@ class OptimizerSettings(Settings):
     rmsprop_decay: Decay = 0.9
     """For `rmsprop`."""
     beta1: Decay = 0.9
-    """For `adam`."""
+    """For `adam` and `radam`."""
     beta2: Decay = 0.999
-    """For `adam`."""
+    """For `adam` and `radam`."""
     epsilon: PositiveFloat = 1e-8
-    """For `adam` and `rmsprop`."""
+    """For those and `rmsprop`."""
     clip_value: NonNegativeFloat = 0
     """Clamp each element of the averaged gradient to ± this. 0 is off."""
     clip_norm: NonNegativeFloat = 0
@@ -69,7 +57,7 @@ class OptimizerSettings(Settings):
 class EarlyStop(Settings):
     score: Annotated[float, Field(ge=0, lt=1)] = 0.97
     """Stop once precision and recall on the training patches both exceed this. For masks, these
-    are means over the classes above 0."""
+    are means over the classes above 0, and for affinities those of the boundaries."""
     min_patches: PositiveInt = 100
     """Judge only once this many patches have finished since the last check, over all workers."""
     every_steps: PositiveInt = 100
@@ -107,6 +95,10 @@ class BackendSettings(Settings):
     """Threads inside one operation. 0: each worker's share of the job's cores."""
     inter_threads: NonNegativeInt = 0
     """Operations run at once. 0: one on a CPU, and TensorFlow's choice with a GPU."""
+    loaders: PositiveInt = 1
+    """Threads of each worker that prepare examples. The results do not depend on it."""
+    prefetch: PositiveInt = 1
+    """Batches that they prepare ahead. Nor on this."""
 
     @model_validator(mode="after")
     def _only_servers_stagger(self) -> Self:

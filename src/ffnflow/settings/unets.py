@@ -21,6 +21,8 @@ class UNetLayout:
     narrow: int = 0  # channels of one more convolution before the head
     padding: Literal["same", "valid"] = "same"
     norm: Literal["none", "batch"] = "none"
+    upsampling: Literal["transposed", "resize"] = "transposed"
+    up_relu: bool = False
     pads_to_skip: bool = False  # mirror-pad an upsampled map, so that pools need not divide it
     averages_z: Literal["input", "output"] | None = None
     usual_fov: Vec3 = (64, 64, 64)
@@ -84,7 +86,8 @@ class UNetLayout:
         for level, widths in enumerate(self.encoder):
             channels, total = widths[-1], total + stack(channels, widths, level)
         for level in reversed(range(len(self.pools))):
-            total += math.prod(self.pools[level]) * channels * self.up[level]
+            taps = math.prod(self.pools[level]) if self.upsampling == "transposed" else 1
+            total += taps * channels * self.up[level]
             total += stack(self.encoder[level][-1] + self.up[level], self.decoder[level], level)
             channels = self.decoder[level][-1]
         return total

@@ -61,6 +61,8 @@ class VolumeSource(Settings):
     [a mask run's prediction](masks.md#chaining). Give its path alone, or the keys below."""
     weights: str | None = None
     """The weight of each voxel in the loss: an array of the labels' shape."""
+    foreground: str | None = None
+    """For `model.foreground`: non-zero in objects, of the labels' shape. Default: the labels."""
     mean: float | None = None
     """The network sees (image − mean) / stddev. Default: measured."""
     stddev: PositiveFloat | None = None
@@ -81,6 +83,7 @@ class VolumeSource(Settings):
     def references(self) -> dict[str, str]:
         """The arrays that this volume reads, by key."""
         given = {"image": self.image, "labels": self.labels, "weights": self.weights}
+        given["foreground"] = self.foreground
         given["exclude"] = self.exclude.path if self.exclude else None
         given["membrane"] = self.membrane.path if self.membrane else None
         return {key: reference for key, reference in given.items() if reference}

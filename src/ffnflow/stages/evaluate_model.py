@@ -1,28 +1,22 @@
 """Chooses a run's checkpoint on the validation volumes, saves it as the model, and tests it."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from ffnflow import layout
 from ffnflow.errors import UserError
-from ffnflow.geometry import add
-from ffnflow.io.checkpoints import MAIN_PART, Checkpoints, evenly_spaced, model_weights
+from ffnflow.io.checkpoints import Checkpoints, evenly_spaced, model_weights
 from ffnflow.io.documents import Arrays, below, prefixed, write_archive, write_json
-from ffnflow.io.models import card_of, save_model
+from ffnflow.io.models import AffinityCard, card_of, save_model
 from ffnflow.io.training import Training
-from ffnflow.metrics.counts import Counts
-from ffnflow.models import weights
 from ffnflow.settings.jobs import EvaluateJob
-from ffnflow.settings.stages import MOST_PICTURES
 from ffnflow.settings.training import BackendSettings
-from ffnflow.stages.held_out import read_held_out, score_examples
+from ffnflow.stages.held_out import Assessment, Scorer, read_held_out
+from ffnflow.stages.patch_scorer import PatchScorer
 from ffnflow.stages.runner import Machine
+from ffnflow.stages.segment_scorer import SegmentScorer
 from ffnflow.tasks.create import create_task
 from ffnflow.training.devices import claim_device
-from ffnflow.training.examples import Examples
-from ffnflow.training.task import Finished, Task
 from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
@@ -32,37 +26,33 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
     files = layout.RunFiles(job.label)
     training = Training.read(files.training)
     claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
-    task = create_task(job.run)
     held_out = read_held_out(files.held_out, training.normalisation, job.run.model.membrane)
-    variables = task.parts[MAIN_PART].network.weights
+    card = card_of(job.run, training.voxel_size, training.normalisation, 0)
+    scorer: Scorer = (
+        SegmentScorer(card, held_out, files)
+        if isinstance(card, AffinityCard)
+        else PatchScorer(card, held_out, create_task(job.run), job.batch_size)
+    )
 
-    sweep, candidates = [], []
-    validation = held_out.get("validation")
-    for step, arrays in _checkpoints(training, job.checkpoints if validation else 1, job.max_step):
-        weights.assign(variables, arrays, training.folder)
-        finished = score_examples(task, validation, job.batch_size) if validation else []
-        result = _pooled(task, finished)
-        candidates.append((task.merit(result["scores"]), step, arrays, finished))
-        candidates = [max(candidates, key=lambda candidate: candidate[:2])]
-        if validation:
-            sweep.append({"step": step, **result})
-            _log(f"Step {step} on validation", task, result)
-    if not candidates:
+    sweep, best, validates = [], None, "validation" in held_out
+    for step, arrays in _checkpoints(training, job.checkpoints if validates else 1, job.max_step):
+        found = scorer.assess("validation", arrays, None) if validates else None
+        if found:
+            sweep.append({"step": step, **{key: found.result[key] for key in ("scores", "counts")}})
+            _log(f"Step {step} on validation", scorer, found)
+        if not (best and best[2] and found) or found.merit >= best[2].merit:
+            best = step, arrays, found
+    if not best:
         raise UserError(f"{training.folder} has no checkpoint. Use `--forcerun train_model`.")
-    [(_, step, arrays, finished)] = candidates
-    weights.assign(variables, arrays, training.folder)
+    step, arrays, chosen = best
 
-    roles: dict[str, dict[str, Any]] = {}
-    pictures: Arrays = {}
-    for role, examples in held_out.items():
-        scored = (
-            finished if role == "validation" else score_examples(task, examples, job.batch_size)
-        )
-        roles[role], shown = _describe(task, examples, scored)
-        pictures |= prefixed(role, shown)
-        _log(f"The model (step {step}) on {role}", task, roles[role])
-    card = card_of(training.run, training.voxel_size, training.normalisation, step)
-    save_model(files.model, card, arrays)
+    roles, pictures = {}, Arrays()
+    for role in held_out:
+        found = chosen if chosen and role == "validation" else scorer.assess(role, arrays, chosen)
+        roles[role] = found.result
+        pictures |= prefixed(role, found.pictures)
+        _log(f"The model (step {step}) on {role}", scorer, found)
+    save_model(files.model, scorer.finish(arrays, chosen).model_copy(update={"step": step}), arrays)
     write_archive(files.pictures, "pictures", {}, pictures)
     write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
 
@@ -80,32 +70,6 @@ def _checkpoints(
             yield step, model_weights(below("learner", whole[1]))
 
 
-def _pooled(task: Task, finished: Iterable[Finished]) -> dict[str, Any]:
-    counts = sum((example.counts for example in finished), Counts())
-    return {"scores": task.scores(counts), "counts": counts}
-
-
-def _describe(
-    task: Task, examples: Examples, finished: Sequence[Finished]
-) -> tuple[dict[str, Any], Arrays]:
-    """The scores of a role, of each volume and of each patch; pictures of the best and worst."""
-    by_volume, patches = defaultdict(list), []
-    ranked = sorted(finished, key=lambda one: task.merit(task.scores(one.counts)), reverse=True)
-    for example in ranked:
-        volume, center = examples.locate(example.index)
-        by_volume[volume.source.name].append(example)
-        if example.pictures:  # a tile of plain background has nothing to show
-            place = {"volume": volume.source.name, "center": add(center, volume.offset)}
-            patches.append({**place, **_pooled(task, [example])})
-    ranked = [example for example in ranked if example.pictures]
-    pictures = {
-        str(rank): example.pictures["xy"]
-        for rank, example in enumerate(ranked)
-        if rank < MOST_PICTURES or rank >= len(ranked) - MOST_PICTURES
-    }
-    volumes = {name: _pooled(task, members) for name, members in sorted(by_volume.items())}
-    return {**_pooled(task, finished), "volumes": volumes, "patches": patches}, pictures
-
-
-def _log(what: str, task: Task, result: dict[str, Any]) -> None:
-    log.info(f"{what}: " + "  ".join(f"{key} {result['scores'][key]:.3f}" for key in task.headline))
+def _log(what: str, scorer: Scorer, assessment: Assessment) -> None:
+    scores = assessment.result["scores"]
+    log.info(f"{what}: " + "  ".join(f"{key} {scores[key]:.3f}" for key in scorer.headline))

@@ -2,11 +2,9 @@
 
 import logging
 import operator
-import time
 import uuid
 from collections.abc import Callable
 from contextlib import nullcontext
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -26,15 +24,13 @@ from ffnflow.settings.jobs import PredictJob
 from ffnflow.settings.stages import PredictionSettings
 from ffnflow.settings.training import BackendSettings
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.predictor import Image, Predictor
+from ffnflow.stages.predictor import Image, Predictor, with_progress
 from ffnflow.stages.runner import Machine
 from ffnflow.tiling import Tiles
 from ffnflow.training.devices import claim_device
 from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
-
-_PROGRESS_SECONDS = 20
 
 
 def predict_volume(job: PredictJob, machine: Machine) -> None:
@@ -97,16 +93,11 @@ def _work_through(
 ) -> int:
     """Returns how many tiles were written."""
     journal = uuid.uuid4().hex
-    started = logged = time.monotonic()
-    for done, index in enumerate(indices):
+    for done, index in enumerate(with_progress(indices)):
         if stop():
             return done
         tile = tiles[index] & tiles.box
         growing.write(tile.shift(negate(tiles.box.start)), classify(tile), index, journal)
-        if (now := time.monotonic()) > logged + _PROGRESS_SECONDS:
-            left = timedelta(seconds=round((now - started) * (len(indices) / (done + 1) - 1)))
-            log.info(f"tile {done + 1}/{len(indices)} of this rank  {left} left")
-            logged = now
     return len(indices)
 
 

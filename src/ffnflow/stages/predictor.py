@@ -1,7 +1,9 @@
 """A saved U-Net, or another dense network, applied to the tiles of one image."""
 
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 
 import keras
 import numpy as np
@@ -21,6 +23,7 @@ from ffnflow.tiling import Tiles, predict_tile
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 20
 _CACHE_BYTES = 64 << 20
 _LEAST_TILE: Vec3 = (16, 1, 1)  # a tile becomes a file, and single sections would make millions
 
@@ -91,3 +94,13 @@ class Predictor:
             self._image.box,
             tile & self.tiles.box,
         )
+
+
+def with_progress(tiles: Sequence[int]) -> Iterator[int]:
+    started = logged = time.monotonic()
+    for done, tile in enumerate(tiles, 1):
+        yield tile
+        if (now := time.monotonic()) > logged + _PROGRESS_SECONDS:
+            left = timedelta(seconds=round((now - started) * (len(tiles) / done - 1)))
+            log.info(f"tile {done}/{len(tiles)} of this rank  {left} left")
+            logged = now

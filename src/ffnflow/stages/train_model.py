@@ -4,11 +4,13 @@ import logging
 import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from ffnflow import layout
 from ffnflow.errors import UserError
+from ffnflow.geometry import has_thick_sections
 from ffnflow.io.atomic import write_text
 from ffnflow.io.checkpoints import MAIN_PART, checkpoint_of
 from ffnflow.io.documents import Arrays
@@ -20,15 +22,17 @@ from ffnflow.settings.jobs import TrainJob
 from ffnflow.stages.checkpoint_folders import choose_folder, lock_training
 from ffnflow.stages.held_out import read_held_out
 from ffnflow.stages.runner import Machine
-from ffnflow.tasks.create import create_task
+from ffnflow.tasks.create import create_task, task_hooks
 from ffnflow.training.devices import claim_device
-from ffnflow.training.examples import Examples
+from ffnflow.training.examples import Examples, Records
 from ffnflow.training.hooks.validation import Validation
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
 from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
+
+_THREADS = {"intra_threads", "inter_threads", "loaders", "prefetch"}
 
 
 def train_model(job: TrainJob, machine: Machine) -> None:
@@ -45,10 +49,17 @@ def train_model(job: TrainJob, machine: Machine) -> None:
     if run.has_one_scale:
         normalisation = normalisation.model_copy(update={"per_volume": False})
         statistics = [one.seen_by(normalisation, run.model.membrane) for one in statistics]
-    identity = _identity(job, _checked_manifest(job), statistics, initial)
+    identity, records = _identity(job, statistics, initial), cast(Records, ())
+    if job.manifest:
+        identity["coordinates"] = {"content": _checked_manifest(job, job.manifest).digest}
+        records = ShardedRecords.of_manifest(job.manifest, cached_shards=2 * run.batch_size + 2)
+    elif bare := [one.source.name for one in statistics if not one.labelled_voxels]:
+        raise UserError(
+            f"Volume {bare[0]!r} has no object to learn from. Check its labels and box."
+        )
     examples = Examples(
         {one.source.name: one.open(len(statistics)) for one in statistics},
-        ShardedRecords.of_manifest(job.manifest, cached_shards=2 * run.batch_size + 2),
+        records,
         job.seed,
     )
     task = create_task(run, job.seed)
@@ -57,7 +68,7 @@ def train_model(job: TrainJob, machine: Machine) -> None:
         folder, planned_steps = comm.ask_chief(
             choose_folder, files.checkpoints, identity, run.steps
         )
-        session, hooks = Session(task, run, folder, planned_steps, team), []
+        session, hooks = Session(task, run, folder, planned_steps, team), task_hooks(run, folder)
         if every := run.records.validation_steps:
             patches = read_held_out(files.held_out, normalisation, run.model.membrane)["validation"]
             path, twin = folder / layout.VALIDATION_CURVE, create_task(run)
@@ -85,13 +96,14 @@ def train_model(job: TrainJob, machine: Machine) -> None:
             ).write(files.training)
 
 
-def _checked_manifest(job: TrainJob) -> Manifest:
+def _checked_manifest(job: TrainJob, path: Path) -> Manifest:
     """A stage that is run by hand may find coordinates from an older config."""
-    manifest, needed = Manifest.read(job.manifest), job.run.geometry.margin
+    assert job.run.task != "affinity"
+    manifest, needed = Manifest.read(path), job.run.geometry.margin
     margin = manifest.rules["margin"]
     if manifest.volumes != job.volumes or any(map(operator.lt, margin, needed)):
         raise UserError(
-            f"{job.manifest} was built for the volumes {manifest.volumes} with the margin "
+            f"{path} was built for the volumes {manifest.volumes} with the margin "
             f"{margin}, but this run trains on {job.volumes} and needs {list(needed)}. "
             "Build the coordinates again."
         )
@@ -100,7 +112,6 @@ def _checked_manifest(job: TrainJob) -> Manifest:
 
 def _identity(
     job: TrainJob,
-    manifest: Manifest,
     statistics: Sequence[VolumeStatistics],
     initial: Arrays | None,
 ) -> dict[str, Any]:
@@ -110,17 +121,19 @@ def _identity(
         {
             **dict.fromkeys(("steps", "records", "init_from", "segmentation"), True),
             "model": {"adaptive_norm"},
-            "backend": {"intra_threads", "inter_threads"} if asynchronous else True,
+            "backend": _THREADS if asynchronous else True,
         }
     )
-    identity |= {"coordinates": {"content": manifest.digest}, "random_seed": job.seed}
+    identity["random_seed"] = job.seed
     if initial:
         identity["init_from"] = {"content": weights_digest(initial)}
     for number, one in enumerate(statistics, 1):
         z, y, x = one.voxel_size or (1, 1, 1)
         identity[f"volume{number}"] = {
             "labels": {"content": one.labels_digest},
-            "equal_voxel_sides": [z == y, y == x, x == z],  # all that training takes from them
+            # All that training takes from the voxel size.
+            "equal_voxel_sides": [z == y, y == x, x == z],
+            **({"thick": has_thick_sections(one.voxel_size)} if job.run.task == "affinity" else {}),
             **{
                 name: {"content": channel.digest, "mean": channel.mean, "stddev": channel.stddev}
                 for name, channel in zip(("image", "membrane"), one.channels, strict=False)

@@ -1,11 +1,16 @@
 """The task that a run's settings describe."""
 
+from pathlib import Path
+
 import keras
 
 from ffnflow.settings.runs import Run
+from ffnflow.tasks.affinity.hooks import affinity_hooks
+from ffnflow.tasks.affinity.task import AffinityTask
 from ffnflow.tasks.ffn.adversarial import AdversarialTask
 from ffnflow.tasks.ffn.task import FfnTask
 from ffnflow.tasks.mask.task import MaskTask
+from ffnflow.training.hooks.base import Hook
 from ffnflow.training.task import Task
 
 
@@ -14,4 +19,10 @@ def create_task(run: Run, seed: int = 0) -> Task:
     keras.utils.set_random_seed(seed % 2**32)  # Keras draws first weights from a global generator
     if run.task == "mask":
         return MaskTask(run)
+    if run.task == "affinity":
+        return AffinityTask(run)
     return AdversarialTask(run, seed) if run.loss.adversary else FfnTask(run)
+
+
+def task_hooks(run: Run, folder: Path) -> list[Hook]:
+    return affinity_hooks(run, folder) if run.task == "affinity" else []

@@ -1,6 +1,6 @@
 """Which example goes to which place of the batch, and loading it ahead of time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -9,6 +9,7 @@ import numpy as np
 
 from ffnflow.geometry import Vec3
 from ffnflow.io.statistics import NormalisedVolume
+from ffnflow.settings.training import BackendSettings
 
 T = TypeVar("T")
 
@@ -59,21 +60,23 @@ class Slots:
 
 
 class Prefetcher(Generic[T]):
-    """Loads each slot's next example in a thread while the network works on its current one."""
+    """Loads each slot's next examples in threads while the network works on its current one."""
 
-    def __init__(self, load: Callable[[int], T], stride: int, end: float) -> None:
-        self._load, self._stride, self._end = load, stride, end
-        self._thread = ThreadPoolExecutor(1, "loader")
+    def __init__(
+        self, load: Callable[[int], T], stride: int, end: float, settings: BackendSettings
+    ) -> None:
+        self._load, self._stride, self._end, self._depth = load, stride, end, settings.prefetch
+        self._threads = ThreadPoolExecutor(settings.loaders, "loader")
         self._ahead: dict[int, Future[T]] = {}
 
-    def take(self, index: int) -> T | None:
-        """None past the end. An error in the thread is raised here."""
-        if index >= self._end:
-            return None
-        example = self._ahead.pop(index, None) or self._thread.submit(self._load, index)
-        if (following := index + self._stride) < self._end:
-            self._ahead[following] = self._thread.submit(self._load, following)
-        return example.result()
+    def take_all(self, indices: Iterable[int]) -> list[T]:
+        """Those before the end. An error in a thread is raised here."""
+        wanted = [index for index in indices if index < self._end]
+        for turn in range(self._depth + 1):
+            for index in (first + turn * self._stride for first in wanted):
+                if index < self._end and index not in self._ahead:
+                    self._ahead[index] = self._threads.submit(self._load, index)
+        return [self._ahead.pop(index).result() for index in wanted]
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)

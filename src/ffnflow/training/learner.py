@@ -13,6 +13,7 @@ from ffnflow.io.checkpoints import MAIN_PART
 from ffnflow.io.documents import Arrays, below, prefixed
 from ffnflow.models import weights
 from ffnflow.settings.training import OptimizerSettings
+from ffnflow.training.radam import RAdam
 from ffnflow.training.schedule import Schedule
 from ffnflow.training.task import Part, flatten, split
 
@@ -30,6 +31,8 @@ def _optimizer(settings: OptimizerSettings) -> keras.optimizers.Optimizer:
             return keras.optimizers.Adagrad(rate)
         case "adam":
             return keras.optimizers.Adam(rate, settings.beta1, settings.beta2, epsilon)
+        case "radam":
+            return RAdam(rate, settings.beta1, settings.beta2, epsilon)
         case "rmsprop":
             return keras.optimizers.RMSprop(rate, settings.rmsprop_decay, momentum, epsilon)
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ffnflow.augment.orientation import Orientation
+from ffnflow.augment.image import augmented_image
+from ffnflow.augment.transform import Transform
 from ffnflow.geometry import Box, Vec3, add, half, vec3
 from ffnflow.io.documents import Arrays
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import count_patch, logit, soft_target
 from ffnflow.sampling.moves import FaceWalk, GridWalk, Walk, grid_offsets
+from ffnflow.settings.augment import Augment
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.tasks.ffn.pictures import centre_slices
 from ffnflow.training.examples import Examples, Prefetcher, Slots
@@ -55,13 +57,13 @@ class CanvasStream:
             walk, run.geometry, float(logit(run.sampling.move_threshold))
         )
         end = math.inf if training else len(examples.records)
-        self._prefetcher = Prefetcher(self._load, slots.total, end)
+        self._prefetcher = Prefetcher(self._load, slots.total, end, run.backend)
         self.finished: deque[Finished] = deque(maxlen=KEPT_IN_TRAINING if training else None)
 
     @functools.cached_property
     def _active(self) -> list[_Example]:
         """Loaded on first use, because `restore` may come first."""
-        return list(filter(None, map(self._prefetcher.take, self._slots.mine)))
+        return self._prefetcher.take_all(self._slots.mine)
 
     def next(self) -> Batch | None:
         if not self._active:
@@ -88,8 +90,7 @@ class CanvasStream:
                 continue
             self.finished.append(self._score(example))
             counts += self.finished[-1].counts
-            if successor := self._prefetcher.take(example.index + self._slots.total):
-                following.append(successor)
+            following += self._prefetcher.take_all([example.index + self._slots.total])
         self._active = following
         return counts
 
@@ -105,13 +106,10 @@ class CanvasStream:
         ]
 
     def restore(self, state: list[Arrays]) -> None:
-        self._active = []
-        for slot in state:
-            example = self._prefetcher.take(int(slot["index"]))
-            assert example
+        self._active = self._prefetcher.take_all(int(slot["index"]) for slot in state)
+        for slot, example in zip(state, self._active, strict=True):
             example.canvas = slot["canvas"].copy()
             example.walk = self._walk(map(vec3, slot["waiting"]), map(vec3, slot["visited"]))
-            self._active.append(example)
 
     def close(self) -> None:
         self._prefetcher.close()
@@ -120,20 +118,18 @@ class CanvasStream:
         sampling, geometry = self._run.sampling, self._geometry
         volume, center = self._examples.locate(index)
         rng = self._examples.rng(index)
-        kinds = geometry.axis_kinds(volume.voxel_size)
-        orient = (
-            Orientation.draw(rng, self._run.augment, kinds) if self._training else Orientation()
-        )
-        box, middle = Box.around(center, geometry.patch), half(geometry.patch)
-        labels = volume.labels(box)
-        inside, known = (
-            (labels == labels[middle]) & (labels[middle] != 0),
-            volume.known(box, labels),
-        )
-        weights = volume.weights(box, known)
+        augment, transform = Augment(), Transform(geometry.patch)
+        if self._training:
+            augment, kinds = self._run.augment, geometry.axis_kinds(volume.voxel_size)
+            transform = Transform.draw(rng, augment, geometry.patch, kinds)
+        cut, middle = transform.cut(), half(geometry.patch)
+        labels = volume.labels(box := cut.box.shift(center))
+        known = volume.known(box, labels)
+        truth = map(cut.nearest, (labels, known, volume.weights(box, known)))
+        labels, known, weights = map(np.ascontiguousarray, truth)
+        inside = (labels == labels[middle]) & (labels[middle] != 0)
         np.multiply(weights, self._run.loss.object_weight, out=weights, where=inside)
-        arrays = volume.channels(box), inside, known, weights
-        image, inside, known, weights = (np.ascontiguousarray(orient(array)) for array in arrays)
+        image = augmented_image(volume, center, cut, augment, sampling.norm_factor, rng)
         canvas = np.full(geometry.patch, logit(sampling.pad_value))
         canvas[middle] = logit(sampling.init_activation)
         offsets: list[Vec3] = [(0, 0, 0)]

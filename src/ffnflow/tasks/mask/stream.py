@@ -1,125 +1,75 @@
-"""Plain patches: each slot of the batch takes a new example at every step."""
+"""The examples of a mask run."""
 
-import functools
-import math
-from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from ffnflow.augment.orientation import Orientation
-from ffnflow.augment.rotation import Rotation
-from ffnflow.geometry import Box
+from ffnflow.augment.image import augmented_image
+from ffnflow.augment.transform import Transform
+from ffnflow.geometry import Box, Window
 from ffnflow.io.documents import Arrays
 from ffnflow.io.statistics import NormalisedVolume
 from ffnflow.metrics.classes import count_confusion
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.overlays import overlays
 from ffnflow.settings.mask import MaskRun
-from ffnflow.tiling import read_mirrored
-from ffnflow.training.examples import Examples, Prefetcher, Slots
-from ffnflow.training.task import KEPT_IN_TRAINING, Finished
+from ffnflow.training.examples import Examples, Slots
+from ffnflow.training.patches import Batch, PatchStream
 
 
-class Batch(NamedTuple):
-    image: np.ndarray  # float32 (n, *window.input, 1)
-    labels: np.ndarray  # uint8 (n, *window.output)
-    weights: np.ndarray  # float32, likewise
+@dataclass(frozen=True)
+class _Example:
+    """An output is the predicted classes."""
 
-
-class _Example(NamedTuple):
     number: int
+    window: Window
     image: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
     known: np.ndarray
 
-
-class PatchStream:
-    """Evaluation takes the windows that prediction does, so that it scores what users get."""
-
-    def __init__(self, run: MaskRun, examples: Examples, slots: Slots, training: bool) -> None:
-        self._run, self._examples, self._slots, self._training = run, examples, slots, training
-        model = run.model
-        self._window = model.training_window if training else model.scoring_window(run.segmentation)
-        load = self._load_augmented if training else self._load_tile
-        end = math.inf if training else len(examples.records)
-        self._prefetcher = Prefetcher(load, slots.total, end)
-        self._finished: deque[Finished] = deque(maxlen=KEPT_IN_TRAINING if training else None)
-        self._undrawn: deque[tuple[_Example, np.ndarray, Counts]] = deque(maxlen=KEPT_IN_TRAINING)
-
-    @functools.cached_property
-    def _active(self) -> list[_Example]:
-        """Loaded on first use, because `restore` may come first."""
-        return list(filter(None, map(self._prefetcher.take, self._slots.mine)))
-
     @property
-    def finished(self) -> deque[Finished]:
-        self._draw()
-        return self._finished
+    def arrays(self) -> Batch:
+        return Batch(self.image, self.labels, self.weights)
 
-    def next(self) -> Batch | None:
-        if not self._active:
-            return None
-        arrays = ((example.image, example.labels, example.weights) for example in self._active)
-        return Batch(*map(np.stack, zip(*arrays, strict=True)))
+    def count(self, output: np.ndarray) -> Counts:
+        return count_confusion(self.labels, output, self.known)
 
-    def feed(self, outputs: np.ndarray | None) -> Counts:
-        """`outputs` are the predicted classes."""
-        assert outputs is not None
-        totals = Counts(fovs=len(outputs))
-        for example, predicted in zip(self._active, outputs, strict=True):
-            counts = count_confusion(example.labels, predicted, example.known) + {"patches": 1}
-            totals += counts
-            self._undrawn.append((example, predicted, counts))
-            if not self._training:  # in training, few examples are ever looked at
-                self._draw()
-        following = (example.number + self._slots.total for example in self._active)
-        self._active = list(filter(None, map(self._prefetcher.take, following)))
-        return totals
+    def pictures(self, output: np.ndarray, training: bool) -> Arrays:
+        """Of the fullest section. A held-out tile of plain background has none."""
+        painted = (self.known & ((self.labels > 0) | (output > 0))).sum(axis=(1, 2))
+        if not (training or painted.any()):
+            return {}
+        z, image = painted.argmax(), self.image[self.window.middle]
+        return {"xy": overlays(image[z, ..., 0], self.labels[z], self.known[z], output[z])}
 
-    def state(self) -> list[Arrays]:
-        return [{"index": np.array(example.number)} for example in self._active]
 
-    def restore(self, state: list[Arrays]) -> None:
-        self._active = list(filter(None, (self._prefetcher.take(int(s["index"])) for s in state)))
-
-    def close(self) -> None:
-        self._prefetcher.close()
+class MaskStream(PatchStream[_Example]):
+    def __init__(self, run: MaskRun, examples: Examples, slots: Slots, training: bool) -> None:
+        super().__init__(examples, slots, run.backend, training)
+        self._run = run
 
     def _load_tile(self, index: int) -> _Example:
+        """In the windows that prediction takes, so that the scores are of what users get."""
+        window = self._run.model.scoring_window(self._run.segmentation)
         volume, center = self._examples.locate(index)
-        tile = Box.around(center, self._window.output)
-        image = read_mirrored(volume.channels, volume.image_box, self._window.input_for(tile))
-        return _Example(index, image, *_truth(volume, tile))
+        tile = Box.around(center, window.output)
+        return _Example(
+            index, window, volume.channels(window.input_for(tile)), *_truth(volume, tile)
+        )
 
     def _load_augmented(self, index: int) -> _Example:
-        geometry, augment = self._run.geometry, self._run.augment
+        run, window, rng = self._run, self._run.model.training_window, self._examples.rng(index)
         volume, center = self._examples.locate(index)
-        rng, box = self._examples.rng(index), Box.around(center, geometry.patch)
-        image, truth = read_mirrored(volume.channels, volume.image_box, box), _truth(volume, box)
-        if augment.rotation:
-            rotate = Rotation(rng.uniform(0, 2 * math.pi), geometry.patch, geometry.fov)
-            image, truth = rotate.linear(image), list(map(rotate.nearest, truth))
-        orient = Orientation.draw(rng, augment, geometry.axis_kinds(volume.voxel_size))
-        # The truth is cut to size last, as the network's output is, so that the two line up.
-        return _Example(index, orient(image), *(orient(a)[self._window.middle] for a in truth))
-
-    def _draw(self) -> None:
-        while self._undrawn:
-            example, predicted, counts = self._undrawn.popleft()
-            z, image = _fullest_section(example, predicted), example.image[self._window.middle]
-            sections = image[z, ..., 0], example.labels[z], example.known[z], predicted[z]
-            is_empty = not (example.labels.any() or predicted[example.known].any())
-            pictures = {} if is_empty and not self._training else {"xy": overlays(*sections)}
-            self._finished.append(Finished(example.number, counts, pictures))
+        kinds = run.geometry.axis_kinds(volume.voxel_size)
+        transform = Transform.draw(rng, run.augment, window.input, kinds)
+        factor, middle = run.sampling.norm_factor, transform.cut(window.output_box)
+        image = augmented_image(volume, center, transform.cut(), run.augment, factor, rng)
+        truth = map(middle.nearest, _truth(volume, middle.box.shift(center)))
+        return _Example(index, window, image, *truth)
 
 
 def _truth(volume: NormalisedVolume, box: Box) -> list[np.ndarray]:
     labels = volume.labels(box)
     known = volume.known(box, labels)
     return [(labels * known).astype(np.uint8), volume.weights(box, known), known]
-
-
-def _fullest_section(example: _Example, predicted: np.ndarray) -> int:
-    return int((example.known & ((example.labels > 0) | (predicted > 0))).sum(axis=(1, 2)).argmax())

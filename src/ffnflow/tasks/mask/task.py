@@ -12,9 +12,10 @@ from ffnflow.models.class_losses import class_loss
 from ffnflow.models.dense import build_networks
 from ffnflow.models.mask import classes_of
 from ffnflow.settings.mask import MaskRun
-from ffnflow.tasks.mask.stream import Batch, PatchStream
+from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.tiling import windows_per_batch
 from ffnflow.training.examples import Examples, Slots
+from ffnflow.training.patches import Batch
 from ffnflow.training.task import Part, Update
 
 
@@ -32,8 +33,8 @@ class MaskTask:
             autograph=False,
         )
 
-    def stream(self, examples: Examples, slots: Slots, training: bool) -> PatchStream:
-        return PatchStream(self._run, examples, slots, training)
+    def stream(self, examples: Examples, slots: Slots, training: bool) -> MaskStream:
+        return MaskStream(self._run, examples, slots, training)
 
     def gradients(self, batch: Batch, step: int) -> Update:
         loss, gradient, classes = self._learn(*batch)

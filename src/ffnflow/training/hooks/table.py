@@ -19,9 +19,10 @@ class TableHook(Hook):
         whole = [line for line in lines if line.endswith("\n")]  # a kill may have torn the last
         write_text(self.path, "".join(line for line in whole if self._step_of(line) <= step))
 
-    def append(self, step: int, values: Mapping[str, float]) -> None:
+    def append(self, step: int, values: Mapping[str, float | str]) -> None:
         cells = [
-            str(value) if isinstance(value, int) else f"{value:.6g}" for value in values.values()
+            str(value) if isinstance(value, int | str) else f"{value:.6g}"
+            for value in values.values()
         ]
         with self.path.open("a") as file:
             if file.tell() == 0:

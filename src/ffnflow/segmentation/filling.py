@@ -1,0 +1,49 @@
+"""The nearest segment of unsegmented voxels, in a volume that is read block by block."""
+
+import functools
+
+import numpy as np
+from scipy import ndimage, spatial
+
+from ffnflow.geometry import Box, Vec3, VoxelSize
+from ffnflow.io.volumes import Reader
+
+
+class NearestSegment:
+    def __init__(self, read: Reader, bounds: Box, block: Vec3, voxel_size: VoxelSize) -> None:
+        self._read, self._blocks, self._size = read, list(bounds.blocks(block)), voxel_size
+        self._firsts = np.array([box.start for box in self._blocks])
+        self._lasts = np.array([box.stop for box in self._blocks]) - 1
+        self._surface = functools.lru_cache(27)(self._find_surface)
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        """uint64 ids for (n, 3) voxels that lie close together. 0 if there is no segment."""
+        best, ids = np.full(len(points), np.inf), np.zeros(len(points), np.uint64)
+        gaps = self._gaps(self._firsts, self._lasts, points.min(axis=0), points.max(axis=0))
+        for block in np.argsort(gaps):
+            if gaps[block] >= best.max():
+                break
+            each = self._gaps(self._firsts[block], self._lasts[block], points, points)
+            if len(open_ := np.flatnonzero(each < best)) and (surface := self._surface(block)):
+                distances, which = surface[0].query(points[open_] * self._size)
+                closer = distances < best[open_]
+                best[open_[closer]], ids[open_[closer]] = (
+                    distances[closer],
+                    surface[1][which[closer]],
+                )
+        return ids
+
+    def _gaps(
+        self, first: np.ndarray, last: np.ndarray, low: np.ndarray, high: np.ndarray
+    ) -> np.ndarray:
+        """The distances between boxes, given their first and last voxels."""
+        return np.linalg.norm(np.maximum(first - high, low - last).clip(0) * self._size, axis=-1)
+
+    def _find_surface(self, block: int) -> tuple[spatial.KDTree, np.ndarray] | None:
+        """Only a voxel beside a 0, or on the block's face, can be the nearest to anything."""
+        labels = self._read(box := self._blocks[block])
+        surface = (labels != 0) & ~ndimage.binary_erosion(labels != 0)
+        if not surface.any():
+            return None
+        places = (np.argwhere(surface) + box.start) * self._size
+        return spatial.KDTree(places, balanced_tree=False), labels[surface].astype(np.uint64)

@@ -1,0 +1,95 @@
+"""The settings of a run with `task: affinity`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from ffnflow.geometry import AffinityGeometry, add
+from ffnflow.settings.affinity_networks import AffinityUNet, AnyAffinityNetwork
+from ffnflow.settings.augment import Augment
+from ffnflow.settings.base import Extent, Name, Settings, Share
+from ffnflow.settings.stages import AgglomerationSettings
+from ffnflow.settings.training import OptimizerSettings, RecordSettings, RunSettings, Sampling
+
+_UNLIMITED = 10**6  # voxels, beyond any window
+
+
+def _as_padding(value: Any) -> Any:
+    return _UNLIMITED if value == "unlimited" else value
+
+
+class AffinitySampling(Sampling):
+    pad: Annotated[Extent, BeforeValidator(_as_padding, Extent | int | str)] = (0, 0, 0)
+    """How far the image of an example may overhang its volume: voxels, or `unlimited`. The output
+    always lies in the labels, and padding has no loss."""
+    pad_mode: Literal["reflect", "constant"] = "reflect"
+    """The mirror image, as in prediction, or zeros."""
+    probabilities: dict[Name, PositiveFloat] = {}
+    """The odds of each training volume, by name. One that is not listed has 1."""
+    min_labelled: Share = 0
+    """Draw again until this share of the output is known and not 0."""
+
+
+class AffinityLoss(Settings):
+    name: Literal["mse", "bce"] = "mse"
+    """The squared error of the sigmoid, or its cross-entropy."""
+    grow_boundary: NonNegativeInt = 1
+    """First shrink each object by this many voxels."""
+    grow_in_plane: bool | None = None
+    """Shrink within each section. Default: for thick sections, and for a FOV of one."""
+    zero_is_unlabelled: bool = False
+    """Give no loss to a pair of voxels that are both 0."""
+    balance: Literal["together", "each_offset", "none"] = "together"
+    """Weigh an example's 0s and 1s alike, over all offsets or for each."""
+    balance_clip: Annotated[float, Field(gt=0, le=0.5)] = 0.05
+    """In balancing, a share counts as at least this, and at most 1 − this."""
+    affinity_weight: NonNegativeFloat = 1
+    """Multiplies the affinities' loss."""
+    foreground_weight: NonNegativeFloat = 1
+    """Multiplies the loss of `model.foreground`."""
+
+
+class AffinityOptimizer(OptimizerSettings):
+    """It has the keys of any `optimizer`, and this."""
+
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    """Of the layers in training. Weights, losses and saved models stay float32."""
+
+
+class AffinityRecords(RecordSettings):
+    """It has the keys of any `records`, and these."""
+
+    snapshot_steps: NonNegativeInt = 0
+    """Steps between HDF5 snapshots of a batch."""
+    pipeline_steps: NonNegativeInt = 1000
+    """Steps between reports of the time in each step of preparing examples."""
+
+
+class AffinityRun(RunSettings):
+    has_one_scale: ClassVar[bool] = True
+
+    task: Literal["affinity"]
+    """For pairs of voxels, whether they lie in one object."""
+    model: AnyAffinityNetwork = AffinityUNet()
+    loss: AffinityLoss = AffinityLoss()
+    sampling: AffinitySampling = AffinitySampling()
+    augment: Augment = Augment()
+    optimizer: AffinityOptimizer = AffinityOptimizer()
+    records: AffinityRecords = AffinityRecords()
+    segmentation: AgglomerationSettings | None = None
+    """Keys of the top-level `segmentation` to override for this run."""
+
+    @property
+    def geometry(self) -> AffinityGeometry:
+        steps, window = self.loss.grow_boundary, self.model.training_window
+        context = add(self.model.reach, (0 if self.model.is_flat else steps, steps, steps))
+        return AffinityGeometry(window, context, self.augment.permute is not None)
+
+    def problems(self) -> Iterator[str]:
+        model = self.model
+        yield from model.problems()
+        if self.coordinates:
+            yield "coordinates: an affinity run draws its own places. Leave the key out."
+        if self.segmentation:
+            yield from model.problems_with(self.segmentation)

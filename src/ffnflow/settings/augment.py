@@ -1,0 +1,130 @@
+"""The `augment` of a run of any task."""
+
+import math
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ffnflow.geometry import Vec3, vec3
+from ffnflow.settings.base import Listed, Settings, Share, Size, Triple
+
+_JITTER_SIGMAS = 3  # a draw beyond this that does not fit its volume is drawn again
+
+
+def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
+    if interval[0] > interval[1]:
+        raise ValueError(f"found {list(interval)}; give the lower bound first")
+    return interval
+
+
+Interval = Annotated[tuple[float, float], Listed, AfterValidator(_check_interval)]
+Factors = Annotated[tuple[PositiveFloat, PositiveFloat], Listed, AfterValidator(_check_interval)]
+Sigmas = Annotated[tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat], Triple]
+Axis = Annotated[
+    Annotated[int, Field(ge=0, le=2)],
+    BeforeValidator(lambda axis: "zyx".index(axis) if axis in ("z", "y", "x") else axis),
+]
+Axes = Annotated[tuple[Axis, ...], Listed, AfterValidator(lambda axes: tuple(sorted(set(axes))))]
+
+
+class Elastic(Settings):
+    spacing: Size = (10, 10, 10)
+    """Voxels between control points."""
+    jitter: Sigmas = (0, 0, 0)
+    """The standard deviation of a control point's displacement. 0 in z keeps sections apart."""
+    rotation: Interval = (0, 0)
+    """The range of the angle about z, in degrees."""
+    scale: Factors = (1, 1)
+    """The range of the magnification."""
+    subsample: PositiveInt = 1
+    """Evaluate the splines on a grid this much coarser, and enlarge that linearly."""
+    prob_slip: Share = 0
+    """The chance that a section alone is misplaced."""
+    prob_shift: Share = 0
+    """The chance that a section and all after it are."""
+    max_misalign: NonNegativeInt = 0
+    """The largest slip or shift, in y and in x."""
+
+    @model_validator(mode="after")
+    def _chances_add_up(self) -> Self:
+        if (both := self.prob_slip + self.prob_shift) > 1:
+            raise ValueError(f"prob_slip and prob_shift add up to {both:g}; keep that to 1 or less")
+        return self
+
+    def extent(self, size: Vec3) -> Vec3:
+        """The source that a window of this size needs, at the worst angle and scale, with a full
+        misalignment to each side."""
+        z, y, x = (n - 1 for n in size)
+        angles = np.radians(np.linspace(*self.rotation, 721))
+        along = abs(np.cos(angles) - 1 + 1 / np.array(self.scale)[:, None])
+        across = abs(np.sin(angles))
+        misalign = 2 * self.max_misalign * bool(z and self.prob_slip + self.prob_shift)
+        spans = [
+            z / self.scale[0] + 2 * _JITTER_SIGMAS * self.jitter[0] * bool(z),
+            (along * y + across * x).max() + 2 * _JITTER_SIGMAS * self.jitter[1] + misalign,
+            (along * x + across * y).max() + 2 * _JITTER_SIGMAS * self.jitter[2] + misalign,
+        ]
+        pairs = zip(spans, size, strict=True)  # between voxels, both neighbours are read
+        return vec3(n if span == n - 1 else math.ceil(span) + 2 for span, n in pairs)
+
+
+class Blur(Settings):
+    sigma: Sigmas = (0, 1, 1)
+    """Of a Gaussian, in voxels."""
+    probability: Share = 1
+    """The chance that an example is blurred."""
+
+
+class Intensity(Settings):
+    scale: Factors = (0.9, 1.1)
+    """The range of the factor on the contrast."""
+    shift: Interval = (-0.1, 0.1)
+    """The range of what is added."""
+    per_section: bool = False
+    """Give each section its own mean and draws."""
+
+
+class Noise(Settings):
+    variance: NonNegativeFloat = 0.01
+    """Of the Gaussian noise that is added."""
+
+
+class MissingSections(Settings):
+    prob_blank: Share = 0.03
+    """The chance that a section is black."""
+    prob_fade: Share = 0.03
+    """The chance that it loses contrast."""
+    contrast: Share = 0.1
+    """What a faded section keeps."""
+
+
+class Augment(Settings):
+    permute: Axes | None = None
+    """Axes to swap at random, such as `[y, x]`. Default: all of equal size and voxel size."""
+    reflect: Axes = (0, 1, 2)
+    """Axes to mirror at random."""
+    elastic: Elastic | None = None
+    """Deform image and truth. This and the four below are off unless given; `{}` takes defaults."""
+    blur: Blur | None = None
+    """These four change the image alone, in this order, on a scale of 0 to 1."""
+    intensity: Intensity | None = None
+    noise: Noise | None = None
+    missing_sections: MissingSections | None = None
+
+    @property
+    def deformation(self) -> Elastic | None:
+        return self.elastic
+
+    @property
+    def changes_grey(self) -> bool:
+        return any((self.blur, self.intensity, self.noise, self.missing_sections))

@@ -1,0 +1,83 @@
+"""`ffnflow score`: compares two label volumes, block by block."""
+
+import logging
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from ffnflow.errors import UserError
+from ffnflow.geometry import Box, Vec3, negate, show, vec3
+from ffnflow.io.labelled import check_labels
+from ffnflow.io.volumes import Volume, open_volume
+from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
+from ffnflow.segmentation.filling import NearestSegment
+
+log = logging.getLogger(__name__)
+
+Unsegmented = Literal["fill", "exclude", "segment"]
+
+_KEYS = ("voi_split", "voi_merge", "adapted_rand_error", "coverage")
+
+
+def score(
+    truth_path: str, path: str, unsegmented: Unsegmented, block: Vec3 = (128, 128, 128)
+) -> dict[str, float]:
+    truth, segmentation = (check_labels(open_volume(one)) for one in (truth_path, path))
+    shift = _place(segmentation, truth)
+    region = truth.box & segmentation.box.shift(shift)
+    if region != truth.box:
+        log.warning(f"Warning: {path} covers only {region} of the truth, and is scored there.")
+
+    def read(box: Box) -> np.ndarray:
+        return segmentation.read(box.shift(negate(shift)))
+
+    size = truth.voxel_size or segmentation.voxel_size or (1, 1, 1)
+    nearest = NearestSegment(read, segmentation.box.shift(shift), block, size)
+    plain = Overlaps.total(Overlaps.of(truth.read(box), read(box)) for box in region.blocks(block))
+    if not len(plain.voxels):
+        raise UserError(f"{truth_path} holds only 0 in {region}, so there is nothing to score.")
+
+    def filled() -> Iterator[Overlaps]:
+        yield plain.segmented()
+        for box in region.blocks(block):
+            labels = truth.read(box)
+            if (missing := (labels != 0) & (read(box) == 0)).any():
+                yield Overlaps.of(labels[missing], nearest(np.argwhere(missing) + box.start))
+
+    coverage, table = segmentation_scores(plain.counts())["coverage"], plain
+    if not coverage:  # leaving every voxel out would make it look perfect
+        log.warning(f"Warning: {path} is empty, and is scored as one segment.")
+    elif coverage < 1 and unsegmented != "segment":
+        table = Overlaps.total(filled()) if unsegmented == "fill" else plain.segmented()
+    scores = segmentation_scores(table.counts()) | {"coverage": coverage}
+    return {key: scores[key] for key in _KEYS}
+
+
+def _place(segmentation: Volume, truth: Volume) -> Vec3:
+    """Where the segmentation starts, in the truth's voxels."""
+    ours, theirs = segmentation.voxel_size, truth.voxel_size
+    if (
+        ours
+        and theirs
+        and not np.allclose(ours, theirs, rtol=1e-3)
+        and segmentation.shape != truth.shape
+    ):
+        raise UserError(
+            f"The voxels of {segmentation.reference} measure {show(ours)} nm, and those of "
+            f"{truth.reference} {show(theirs)} nm. Score at one scale."
+        )
+    offsets = segmentation.offset_nm, truth.offset_nm
+    if np.array_equal(segmentation.attributes.get("image_shape", ()), truth.shape):
+        return vec3(segmentation.attributes["image_origin"])
+    if segmentation.shape == truth.shape and None in offsets:
+        return 0, 0, 0
+    if (size := ours or theirs) and any(offsets):
+        shift = vec3(np.round(np.subtract(offsets[0] or 0, offsets[1] or 0) / size))
+        if (truth.box & segmentation.box.shift(shift)).voxels:
+            return shift
+    raise UserError(
+        f"{truth.reference} is {show(truth.shape)} and {segmentation.reference} is "
+        f"{show(segmentation.shape)}. They need one shape, or `resolution` and `offset` attributes "
+        "(nm) by which they overlap."
+    )

@@ -1,0 +1,1 @@
+"""The affinity task: for pairs of voxels, whether they lie in one object."""

@@ -1,0 +1,99 @@
+"""The records that only an affinity run keeps."""
+
+import logging
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from ffnflow.io.atomic import atomic_path, remove_partial_files
+from ffnflow.models.unet import EMBEDDING
+from ffnflow.settings.affinity import AffinityRun
+from ffnflow.settings.dense import AnyUNet
+from ffnflow.tasks.affinity.stream import AffinityStream
+from ffnflow.tasks.affinity.task import AffinityTask
+from ffnflow.training.hooks.base import Hook, View
+from ffnflow.training.hooks.table import TableHook
+from ffnflow.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Snapshots(Hook):
+    """The batch that the next step learns from, and what the network makes of it."""
+
+    name = "snapshots"
+
+    def __init__(self, folder: Path, run: AffinityRun) -> None:
+        super().__init__(run.records.snapshot_steps)
+        self._folder, self._model = folder, run.model
+        self._first_is_due = self.at_end
+
+    def is_due(self, step: int, seconds: float, progress: Progress) -> bool:
+        return self._first_is_due or super().is_due(step, seconds, progress)
+
+    def cut_back(self, step: int) -> None:
+        remove_partial_files(self._folder)
+        for path in self._folder.glob("batch_*.hdf"):
+            if (number := path.stem.removeprefix("batch_")).isdigit() and int(number) > step:
+                path.unlink()
+
+    def __call__(self, view: View) -> None:
+        task, stream, self._first_is_due = view.task, view.stream, False
+        assert isinstance(task, AffinityTask) and isinstance(stream, AffinityStream)
+        batch, examples = stream.next(), stream.active
+        assert batch
+        loss, arrays = task.inspect(batch)
+        arrays |= {"raw": batch.image, "targets": batch.targets, "weights": batch.weights}
+        arrays["labels"] = np.stack([example.labels for example in examples])[..., None]
+        path = self._folder / f"batch_{view.step}.hdf"
+        with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+            file.attrs.update(
+                loss=loss,
+                neighborhood=self._model.offsets,
+                volumes=[example.volume.source.name for example in examples],
+                centers=[np.add(example.center, example.volume.offset) for example in examples],
+            )
+            size, fov = examples[0].volume.voxel_size or (1, 1, 1), batch.image.shape[1:4]
+            for name, array in arrays.items():
+                dataset = file.create_dataset(name, data=np.moveaxis(array, -1, 1), compression=1)
+                if array.ndim == 5:  # a network of one's own may embed in any shape
+                    step = self._step_of(name, array)
+                    margin = (fov - step * array.shape[1:4]) // 2
+                    dataset.attrs.update(voxel_size=step * size, offset=margin * size)
+
+    def _step_of(self, name: str, array: np.ndarray) -> np.ndarray:
+        """The image's voxels in one of this array's."""
+        if name != EMBEDDING:
+            return np.ones(3, int)
+        if isinstance(self._model, AnyUNet):
+            return np.array(self._model.layout.stride)
+        return np.floor_divide(self._model.training_window.input, array.shape[1:4])
+
+
+class PipelineProfile(TableHook):
+    """The time that rank 0's examples spent in each step of their preparation."""
+
+    name = "pipeline"
+
+    def __call__(self, view: View) -> None:
+        assert isinstance(view.stream, AffinityStream)
+        timings, view.stream.timings = view.stream.timings, []
+        timings_by_step = {
+            step: [one[step] for one in timings] for one in timings[:1] for step in one
+        }
+        timings_by_step["all"] = [sum(one.values()) for one in timings]
+        if not timings:
+            return
+        for step, seconds in timings_by_step.items():
+            figures = {f.__name__: float(f(seconds)) for f in (min, max, np.mean, np.median, sum)}
+            self.append(view.step, {"pipeline_step": step, "count": len(seconds), **figures})
+        shown = (
+            f"{step} {1000 * np.mean(seconds):.1f}" for step, seconds in timings_by_step.items()
+        )
+        log.info(f"step {view.step}, ms for an example: {'  '.join(shown)}")
+
+
+def affinity_hooks(run: AffinityRun, folder: Path) -> list[Hook]:
+    profile = PipelineProfile(folder / "pipeline.csv", run.records.pipeline_steps)
+    return [Snapshots(folder / "snapshots", run), profile]

@@ -1,0 +1,250 @@
+"""Affinity runs from a config to a scored segmentation."""
+
+import copy
+import json
+import re
+import shutil
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+import zarr
+from support import PREPARE, ROOT, Project, assert_same_arrays, browse, ffnflow, planned_rules
+
+from ffnflow.comm import Comm
+from ffnflow.errors import UserError
+from ffnflow.io.models import read_card
+from ffnflow.settings.config import read_yaml
+from ffnflow.settings.volumes import VolumeSource
+from ffnflow.stages import segmenting
+from ffnflow.stages.runner import Machine
+from ffnflow.stages.score import score
+
+ROTATE = {"augment__elastic": {"rotation": [0, 90]}, "model__fov": [12, 28, 28]}
+
+
+@pytest.fixture
+def affinity(project):
+    return project.with_affinity_run()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model__fov": [12, 15, 16]}, r"cannot take \[12, 15, 16\]. Use \[12, 14, 16\] or"),
+        ({"model__fov": [40, 16, 16]}, r"needs 40×16×16 .* 'a' has 30×36×40.*fov: \[30, 16, 16\]"),
+        ({"augment__elastic": {"prob_shift": 0.1, "max_misalign": 12}}, "needs 12×41×41"),
+        ({"model__neighborhood": "longrange"}, "Did you mean 'long_range'"),
+        ({"model__neighborhood": [[0, 0, 1]]}, "needs an offset along y and one along x"),
+        ({"model__neighborhood": [[0, 0, 1], [0, 0, 1]]}, r"\[0, 0, 1\] is listed twice"),
+        ({"model__kernels": [3]}, "1 kernels, but `pools` makes 2 levels"),
+        ({"segmentation__method": "mutex"}, "mutex needs nearest offsets and longer ones"),
+        ({"sampling__probabilities": {"b": 2}}, "probabilities: no 'b'"),
+        ({"coordinates__margin": 3}, "draws its own places"),
+    ],
+)
+def test_what_cannot_work_is_refused_in_the_plan(affinity, changes, message):
+    with pytest.raises(UserError, match=message):
+        affinity.set_run(**changes).plan()
+
+
+@pytest.mark.parametrize("cure", ["model.fov", "sampling.pad"])
+def test_a_rotation_without_room_is_refused_with_sizes_that_work(affinity, cure):
+    with pytest.raises(UserError, match="needs 12×41×41") as refusal:
+        affinity.set_run(steps=3, **ROTATE).plan()
+    value = yaml.safe_load(re.search(rf"{cure}: (\[.*?\]|\d+)", str(refusal.value))[1])
+    assert affinity.set_run(**{cure.replace(".", "__"): value}).train().weights()
+
+
+def test_only_axes_of_equal_voxel_size_are_swapped(affinity):
+    affinity.set_run(augment__permute=["z", "x"]).plan()
+    with pytest.raises(UserError, match="Swap only axes that are alike"):
+        affinity.set(volumes__0__voxel_size=[40, 4, 4]).plan()
+
+
+PUBLISHED_OUTPUTS = {"a": (56, 56, 56), "d": (8, 96, 96), "e": (1, 8, 8), "f": (52, 52, 52)}
+REDUCED_FOVS = {"a": [30, 214, 214], "b": [1, 52, 52], "c": 44, "d": [8, 16, 16], "f": 92}
+
+
+@pytest.mark.parametrize("name", "abcdef")
+def test_each_published_pipeline_trains_and_writes_its_snapshot(project, data, name):
+    (project.folder / "data").symlink_to(data)
+    project.config = read_yaml(ROOT / f"config/examples/affinity_{name}.yaml")
+    [(label, run)] = project.config["runs"].items()
+    model = project.plan().job("train_model", label).job.run.model
+    assert model.label_size == PUBLISHED_OUTPUTS.get(name, model.label_size)
+    project.config["volumes"][1:] = []
+    project.set(volumes__0__box="0:40,:,:").set_run(label, steps=2, batch_size=1, backend={})
+    run["model"] |= {"features": 2, "growth": 1, "fov": REDUCED_FOVS.get(name, model.fov)}
+    folder = project.train().checkpoints(label).folder
+    assert sorted(path.name for path in folder.glob("snapshots/*")) == [
+        "batch_1.hdf",
+        "batch_2.hdf",
+    ]
+    with h5py.File(folder / "snapshots/batch_2.hdf") as file:
+        assert set(file) == {
+            "raw",
+            "labels",
+            "targets",
+            "weights",
+            "prediction",
+            "gradient",
+            "embedding",
+        }
+        assert file["prediction"].shape[:2] == (1, {"b": 2, "c": 4, "e": 2, "f": 729}.get(name, 3))
+        assert file.attrs["loss"] > 0 and file["gradient"][:].any()
+    steps = set(pd.read_csv(folder / "pipeline.csv").pipeline_step)
+    assert {"read_image", "affinities", "all", *run["augment"]} - steps <= {
+        "permute",
+        "reflect",
+        "elastic",
+    }
+
+
+@pytest.mark.parametrize("name", ["fib25_affinity", "ac4_affinity"])
+def test_the_examples_on_public_volumes_can_be_planned(project, data, name):
+    (project.folder / "data").symlink_to(data)
+    project.config = read_yaml(ROOT / f"config/examples/{name}.yaml")
+    plan = project.plan()
+    assert plan.labels("train_model") and not plan.labels("build_coordinates") and not plan.warnings
+
+
+def test_a_snapshot_holds_the_loss_its_gradient_and_the_place_of_each_array(affinity):
+    affinity.set_run(steps=5, model__padding="valid", model__fov=[20, 22, 24])
+    affinity.set_run(records__snapshot_steps=3, sampling__pad=1, optimizer__learning_rate=0.01)
+    with h5py.File(affinity.train().checkpoints().folder / "snapshots/batch_3.hdf") as file:
+        weights, errors = file["weights"][:], file["prediction"][:] - file["targets"][:]
+        counted = np.count_nonzero(weights)
+        assert file.attrs["loss"] == pytest.approx((weights * errors**2).sum() / counted, 1e-5)
+        np.testing.assert_allclose(file["gradient"], 2 * weights * errors / counted, rtol=1e-4)
+        places = {
+            name: [*file[name].attrs["offset"], *file[name].attrs["voxel_size"]] for name in file
+        }
+    assert places["raw"] == [0] * 3 + [10] * 3 and places["labels"] == [80] * 3 + [10] * 3
+    assert places["embedding"] == [60] * 3 + [20] * 3
+
+
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision_learns_nearly_what_float32_does(affinity, neurites, precision):
+    exact = Project(affinity.folder / "exact", neurites).with_affinity_run()
+    for one in (affinity, exact):
+        one.set_run(steps=3, optimizer={"name": "sgd", "learning_rate": 0.5})
+    ours, theirs = affinity.set_run(optimizer__precision=precision).train(), exact.train()
+    head = ours.weights()["head/kernel"], theirs.weights()["head/kernel"]
+    assert (
+        head[0].dtype == np.float32 and 0 < abs(head[0] - head[1]).max() < 0.03 * abs(head[1]).max()
+    )
+
+
+def test_a_continued_run_ends_where_an_unbroken_one_does(affinity, neurites):
+    alone = Project(affinity.folder / "alone", neurites).with_affinity_run()
+    for one in (affinity, alone):
+        one.set_run(optimizer__name="radam", schedule={"decay": "none", "warmup_steps": 0})
+        one.set_run(augment={"elastic": {"jitter": 0.5}, "noise": {}}, records__validation_steps=6)
+    affinity.set_run(steps=7).train().set_run(steps=12, backend__loaders=2).train()
+    assert affinity.checkpoints().steps() == [7, 12]
+    assert_same_arrays(affinity.weights(), alone.train().weights())
+    assert pd.read_csv(alone.checkpoints().folder / "validation.csv").patches.tolist() == [12, 12]
+
+
+def test_a_network_of_ones_own_can_show_its_embedding(affinity):
+    (affinity.folder / "my_encoder.py").write_text(
+        "from keras.layers import Conv3D\n"
+        "def net(image): return Conv3D(2, 1)(Conv3D(5, 1, name='embedding')(image))"
+    )
+    model = {"network": "my_encoder:net", "fov": [1, 12, 14]}
+    affinity.set_run(steps=1, model=model, records__snapshot_steps=1).train().do("evaluate_model")
+    with h5py.File(affinity.checkpoints().folder / "snapshots/batch_1.hdf") as file:
+        assert file["embedding"].shape == (2, 5, 1, 12, 14)
+
+
+@pytest.fixture(scope="module")
+def _finished(tmp_path_factory, neurites):
+    project = Project(tmp_path_factory.mktemp("affinity"), neurites).with_affinity_run()
+    project.config["volumes"].append({**project.config["volumes"][1], "name": "c", "role": "test"})
+    project.set(volumes__1__box="30:44,:,:", volumes__2__box="44:,:,:")
+    project.set_run(steps=200, optimizer__learning_rate=0.01, records__checkpoint_steps=100)
+    project.set_run(model__neighborhood="long_range").command("run")
+    return project
+
+
+@pytest.fixture
+def finished(_finished, tmp_path):
+    project = copy.deepcopy(_finished)
+    project.folder = shutil.copytree(project.folder, tmp_path / "copy")
+    return project
+
+
+def summary(project):
+    return json.loads((project.folder / "results/summary.json").read_text())["runs"]["tiny"]
+
+
+def test_the_threshold_is_chosen_on_validation_and_saved_with_the_model(finished, neurites):
+    figures, curves = (
+        summary(finished),
+        pd.read_csv(finished.folder / "results/tables/thresholds.csv"),
+    )
+    scores, threshold = (
+        figures["validation"],
+        read_card(finished.path("model")).segmentation.threshold,
+    )
+    assert scores["threshold"] == figures["test"]["threshold"] == threshold
+    assert scores["voi"] == pytest.approx(curves[curves.role == "validation"].voi.min())
+    assert scores["voi"] < 0.4 * scores["baseline_voi"] and scores["coverage"] == 1
+    written = score(f"{neurites}:labels", str(finished.path("segmentations/c.h5")), "segment")
+    assert written == pytest.approx({key: figures["test"][key] for key in written})
+
+
+def test_the_report_shows_scores_thresholds_and_slices(finished):
+    with browse(finished.folder / "results/report.html") as page:
+        assert f"VOI is {summary(finished)['validation']['voi']:.2f}" in page.inner_text(".good")
+        assert page.get_by_alt_text("against the threshold").count() == 1
+        assert page.locator(".gallery.affinity img").count() == 2 * 4 * 3
+
+
+def test_a_new_threshold_reruns_no_network(_finished, finished, monkeypatch):
+    before = summary(finished)["validation"]
+    plan = copy.deepcopy(_finished).set(segmentation__threshold=0.99).command("run", "-n")
+    assert planned_rules(plan) == {"evaluate_model", "write_report"}
+    monkeypatch.setattr(segmenting, "Predictor", None)
+    finished.set(segmentation__threshold=0.99).do("evaluate_model", "write_report")
+    assert summary(finished)["validation"]["voi_split"] > before["voi_split"]
+    assert read_card(finished.path("model")).segmentation.threshold == 0.99
+    with pytest.raises(TypeError, match="not callable"):
+        finished.set(segmentation__seed_radius=5).do("evaluate_model")
+
+
+def test_segment_applies_the_model_and_keeps_its_fragments(finished, neurites, monkeypatch):
+    model, output = finished.path("model"), finished.folder / "out.zarr"
+    ffnflow("segment", model, f"{neurites}:raw", output, "--box=44:,:,:")
+    with h5py.File(finished.path("segmentations/c.h5")) as file:
+        assert (zarr.open_group(output, mode="r")["labels"][:] == file["labels"][:]).all()
+    assert "take the nearest segment" in ffnflow("score", f"{neurites}:labels", output)
+    source = VolumeSource(name="a", image=f"{neurites}:raw", box="44:,:,:")
+    segmenting.segment(
+        model, source, output.with_name("mutex.h5"), {"method": "mutex"}, None, Machine(Comm(), 1)
+    )
+    mutex = score(f"{neurites}:labels", str(output.with_name("mutex.h5")), "segment")
+    assert mutex["voi_split"] + mutex["voi_merge"] < 0.5 * summary(finished)["test"]["baseline_voi"]
+    monkeypatch.setattr(segmenting, "Predictor", None)
+    segmenting.segment(model, source, output, {"threshold": 1}, None, Machine(Comm(), 1))
+    group = zarr.open_group(output, mode="r")
+    assert (group["labels"][:] == group["fragments"][:]).all()
+
+
+def test_an_adopted_model_keeps_its_threshold_and_stays_out_of_excluded_voxels(finished, neurites):
+    threshold = read_card(finished.path("model")).segmentation.threshold
+    excluded = np.zeros((56, 36, 40), bool)
+    excluded[:, :9] = True
+    with h5py.File(finished.folder / "no.h5", "w") as file:
+        file["no"] = excluded
+    finished.set(volumes=[finished.config["volumes"][2] | {"exclude": "no.h5"}])
+    finished.set(
+        runs={"old": {"task": "affinity", "steps": 0, "init_from": "results/runs/tiny/model"}}
+    )
+    finished.do(*PREPARE, "adopt_model", "evaluate_model", "write_report")
+    with h5py.File(finished.path("segmentations/c.h5", "old")) as file:
+        assert ((file["labels"][:] == 0) == excluded[44:]).all()
+        assert file["labels"].attrs["threshold"] == threshold
