@@ -51,7 +51,10 @@ class UNetBuilder:
             x = self._stack(x, f"up{level}", layout.decoder[level], layout.kernels[level])
         if layout.narrow:
             x = self._stack(x, "narrow", (layout.narrow,), layout.kernels[0])
-        x = self._convolve(x, "head", self._outputs, layout.head, kernel_initializer="zeros")
+        # From zeros, all its weights would take the commoner class's sign, and never find the other.
+        x = self._convolve(
+            x, "head", self._outputs, layout.head, kernel_initializer="glorot_uniform"
+        )
         return keras.ops.mean(x, axis=1, keepdims=True) if layout.averages_z == "output" else x
 
     def _layer(self, name: str, kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
