@@ -11,7 +11,16 @@ import pandas as pd
 import pytest
 import yaml
 import zarr
-from support import PREPARE, ROOT, Project, assert_same_arrays, browse, ffnflow, planned_rules
+from support import (
+    PREPARE,
+    ROOT,
+    Project,
+    assert_same_arrays,
+    browse,
+    ffnflow,
+    planned_rules,
+    write_volume,
+)
 
 from ffnflow.comm import Comm
 from ffnflow.errors import UserError
@@ -39,6 +48,11 @@ def affinity(project):
         ({"model__neighborhood": "longrange"}, "Did you mean 'long_range'"),
         ({"model__neighborhood": [[0, 0, 1]]}, "needs an offset along y and one along x"),
         ({"model__neighborhood": [[0, 0, 1], [0, 0, 1]]}, r"\[0, 0, 1\] is listed twice"),
+        ({"model__neighborhood": []}, "needs an offset along y"),
+        ({"model__fov": [1, 16, 16]}, "needs pools of 1 along z"),
+        ({"augment__elastic": {"prob_slip": 0.1}}, "give max_misalign"),
+        ({"augment__elastic": {"prob_shift": 0.8, "max_misalign": 6}}, "needs 12×43×43"),
+        ({"model__foreground": True, "loss__zero_is_unlabelled": True}, "Give 'a' a `foreground`"),
         ({"model__kernels": [3]}, "1 kernels, but `pools` makes 2 levels"),
         ({"segmentation__method": "mutex"}, "mutex needs nearest offsets and longer ones"),
         ({"sampling__probabilities": {"b": 2}}, "probabilities: no 'b'"),
@@ -64,7 +78,14 @@ def test_only_axes_of_equal_voxel_size_are_swapped(affinity):
         affinity.set(volumes__0__voxel_size=[40, 4, 4]).plan()
 
 
-PUBLISHED_OUTPUTS = {"a": (56, 56, 56), "d": (8, 96, 96), "e": (1, 8, 8), "f": (52, 52, 52)}
+OUTPUTS = {
+    "a": (56, 56, 56),
+    "b": (1, 92, 92),
+    "c": (60, 60, 60),
+    "d": (8, 96, 96),
+    "e": (1, 8, 8),
+    "f": (52, 52, 52),
+}
 REDUCED_FOVS = {"a": [30, 214, 214], "b": [1, 52, 52], "c": 44, "d": [8, 16, 16], "f": 92}
 
 
@@ -74,7 +95,7 @@ def test_each_published_pipeline_trains_and_writes_its_snapshot(project, data, n
     project.config = read_yaml(ROOT / f"config/examples/affinity_{name}.yaml")
     [(label, run)] = project.config["runs"].items()
     model = project.plan().job("train_model", label).job.run.model
-    assert model.label_size == PUBLISHED_OUTPUTS.get(name, model.label_size)
+    assert model.label_size == OUTPUTS[name]
     project.config["volumes"][1:] = []
     project.set(volumes__0__box="0:40,:,:").set_run(label, steps=2, batch_size=1, backend={})
     run["model"] |= {"features": 2, "growth": 1, "fov": REDUCED_FOVS.get(name, model.fov)}
@@ -84,7 +105,7 @@ def test_each_published_pipeline_trains_and_writes_its_snapshot(project, data, n
         "batch_2.hdf",
     ]
     with h5py.File(folder / "snapshots/batch_2.hdf") as file:
-        assert set(file) == {
+        assert set(file) - {"neighborhood"} == {
             "raw",
             "labels",
             "targets",
@@ -120,7 +141,8 @@ def test_a_snapshot_holds_the_loss_its_gradient_and_the_place_of_each_array(affi
         assert file.attrs["loss"] == pytest.approx((weights * errors**2).sum() / counted, 1e-5)
         np.testing.assert_allclose(file["gradient"], 2 * weights * errors / counted, rtol=1e-4)
         places = {
-            name: [*file[name].attrs["offset"], *file[name].attrs["voxel_size"]] for name in file
+            name: [*file[name].attrs["offset"], *file[name].attrs["voxel_size"]]
+            for name in ("raw", "labels", "embedding")
         }
     assert places["raw"] == [0] * 3 + [10] * 3 and places["labels"] == [80] * 3 + [10] * 3
     assert places["embedding"] == [60] * 3 + [20] * 3
@@ -136,6 +158,29 @@ def test_mixed_precision_learns_nearly_what_float32_does(affinity, neurites, pre
     assert (
         head[0].dtype == np.float32 and 0 < abs(head[0] - head[1]).max() < 0.03 * abs(head[1]).max()
     )
+
+
+def test_a_step_that_overflows_float16_is_taken_again_at_a_lower_scale(affinity):
+    affinity.set_run(steps=2, loss__affinity_weight=1000, optimizer__precision="mixed_float16")
+    assert affinity.train().weights()["head/kernel"].any()
+
+
+def test_a_loaders_error_ends_both_ranks_with_its_cause(affinity):
+    affinity.set(volumes__0__ignore_ids=list(range(2, 999))).set_run(workers=2)
+    affinity.set_run(sampling__min_labelled=1, backend={"loaders": 2, "name": "mpi"})
+    output = affinity.command("train", ranks=2, status=2)
+    assert (
+        "no place was found that has sampling.min_labelled" in output and "Traceback" not in output
+    )
+
+
+def test_grey_values_of_unknown_range_are_refused_before_the_first_step(affinity, neurites):
+    with h5py.File(neurites) as file:
+        write_volume(affinity.folder / "float.h5", raw=file["raw"][:] / 2)
+    affinity.set(volumes__0__image="float.h5").set_run(steps=1, augment__noise={})
+    with pytest.raises(UserError, match=r"float.h5 holds values from .* needs 0 to 1.*norm_factor"):
+        affinity.train()
+    assert affinity.set_run(sampling__norm_factor=1 / 128).train().weights()
 
 
 def test_a_continued_run_ends_where_an_unbroken_one_does(affinity, neurites):

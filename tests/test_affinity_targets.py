@@ -108,6 +108,16 @@ def test_a_crop_has_the_targets_of_the_whole_volume(objects):
             assert (targets == expected[output]).all() and ((weights > 0) == inside[output]).all()
 
 
+def test_deformed_targets_line_up_with_the_deformed_image(objects):
+    elastic = {"jitter": (0, 1, 1), "rotation": (0, 360), "prob_slip": 0.3, "max_misalign": 2}
+    with stream_of([objects], augment={"elastic": elastic}, loss={"grow_boundary": 0}) as stream:
+        image, targets, weights = stream.next()
+    here, before = image[:, :, 2:-2, 2:-2, 0], image[:, :, 2:-2, 1:-3, 0]
+    unmixed = (abs(here - here.round()) < 1e-4) & (abs(before - before.round()) < 1e-4)
+    same, counted = here.round() == before.round(), unmixed & (weights[..., 2] > 0)
+    assert (targets[..., 2] == same)[counted].mean() > 0.999 and (~same & counted).sum() > 10
+
+
 def test_targets_are_made_after_mirrors_and_swaps(objects):
     settings = {"augment": {"permute": ["y", "x"]}, "loss": {"grow_boundary": 0}}
     with stream_of([objects], **settings) as stream:

@@ -11,7 +11,6 @@ from support import write_volume
 from ffnflow.augment import grey
 from ffnflow.augment.elastic import source_positions
 from ffnflow.augment.transform import Transform
-from ffnflow.errors import UserError
 from ffnflow.geometry import Box
 from ffnflow.io.statistics import NormalisedVolume, Scale
 from ffnflow.settings.affinity import AffinityRun
@@ -172,9 +171,3 @@ def test_grey_values_change_in_every_task_and_the_truth_does_not(tmp_path, task,
     other = batch_of(task, tmp_path / "other", {name: GREY[name]}, *arrays, count=3)
     assert 0 < abs(plain[0] - other[0]).max() < 0.2
     assert (plain[1] == other[1]).all() and (plain[2] == other[2]).all()
-
-
-def test_grey_values_of_unknown_range_are_refused(tmp_path):
-    ones = np.ones((12, 40, 44), np.uint8)
-    with pytest.raises(UserError, match=r"a.h5:raw holds values from 200 .*norm_factor"):
-        batch_of("mask", tmp_path, {"noise": {}}, 200.0 * ones, ones, ones)

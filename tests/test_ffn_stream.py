@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from support import assert_same_arrays, write_volume
 
-from ffnflow.errors import UserError
 from ffnflow.geometry import FfnGeometry
 from ffnflow.io.statistics import measure
 from ffnflow.metrics.counts import Counts
@@ -151,8 +150,8 @@ def test_evaluation_takes_each_example_once_and_as_it_is(tmp_path):
 def test_an_error_in_the_loader_thread_reaches_the_loop(tmp_path):
     ones = np.ones((25, 29, 33), np.uint8)
     with (
-        stream_on(tmp_path, 2.0 * ones, ones, augment={"noise": {}}) as stream,
-        pytest.raises(UserError, match="norm_factor"),
+        stream_on(tmp_path, ones, ones, centers=[CENTER, (1, 2)]) as stream,
+        pytest.raises(IndexError),
     ):
         for _ in range(30):
             stream.feed(oracle(stream.next()))

@@ -140,6 +140,8 @@ def test_the_published_segmentation_has_its_known_scores(data, way, expected, to
 def test_volumes_of_two_shapes_are_placed_by_their_offsets_or_refused(tmp_path):
     labels = blobs(np.random.default_rng(0), (6, 9, 8), range(1, 9))
     path = write_volume(tmp_path / "v.h5", whole=labels, part=labels[2:5, 1:, :6], raw=labels / 2)
+    with h5py.File(path, "a") as file:
+        file["whole"].attrs["offset"] = 0, 0, 0  # as `segment` writes it
     with pytest.raises(UserError, match=r"is 3×8×6 and .* is 6×9×8"):
         score(f"{path}:part", f"{path}:whole", "fill")
     with pytest.raises(UserError, match="labels must be integers"):

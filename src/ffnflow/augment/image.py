@@ -1,5 +1,6 @@
 """The image of a training example, for every task: read, deform, change grey values, normalise."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -8,8 +9,11 @@ from ffnflow.augment import grey
 from ffnflow.augment.transform import Cut
 from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3
-from ffnflow.io.statistics import NormalisedVolume
+from ffnflow.io.statistics import NormalisedVolume, VolumeStatistics
+from ffnflow.io.volumes import open_volume
 from ffnflow.settings.augment import Augment
+
+log = logging.getLogger(__name__)
 
 _WHITE = {"uint8": 255, "uint16": 65535}
 
@@ -32,8 +36,7 @@ def augmented_image(
         image, factor = cut.linear(source), 1.0
         lap("deform_image")
         if augment.changes_grey and channel == 0:
-            factor = norm_factor or 1 / _WHITE.get(source.dtype.name, 1)
-            _check_range(source, factor, volume.source.image)
+            factor = _to_unit(source.dtype, norm_factor)
             image *= factor
             lap("normalise")
             for step in grey.STEPS:
@@ -48,10 +51,18 @@ def augmented_image(
     return stacked
 
 
-def _check_range(source: np.ndarray, factor: float, reference: str) -> None:
-    low, high = float(source.min()), float(source.max())
-    if low < 0 or high * factor > 1 + 1e-6:
-        raise UserError(
-            f"{reference} holds values from {low:g} to {high:g}, but augmenting grey values needs "
-            f"0 to {1 / factor:g}. Set sampling.norm_factor to 1 / the value of white."
-        )
+def _to_unit(dtype: np.dtype, norm_factor: float | None) -> float:
+    return norm_factor or 1 / _WHITE.get(dtype.name, 1)
+
+
+def check_grey_range(statistics: VolumeStatistics, norm_factor: float | None) -> None:
+    reference, found = statistics.source.image, statistics.channels[0]
+    factor = _to_unit(open_volume(reference).dtype, norm_factor)
+    facts = f"{reference} holds values from {found.lowest:g} to {found.highest:g}"
+    fitting = 1 / max(found.highest, 1e-9)
+    cure = f"Set sampling.norm_factor to 1 / the value of white, such as {fitting:.6g}."
+    if found.lowest < 0 or found.highest * factor > 1.001:
+        cure = "Shift the image to start at 0." if found.lowest < 0 else cure
+        raise UserError(f"{facts}, but augmenting grey values needs 0 to {1 / factor:g}. {cure}")
+    if found.highest * factor < 0.25:  # such as 12 bits in uint16
+        log.warning(f"Warning: {facts}, but is augmented as if white were {1 / factor:g}. {cure}")

@@ -28,6 +28,8 @@ class Scale(Settings):
 
 
 class ChannelStatistics(Scale):
+    lowest: float
+    highest: float
     digest: str
 
 
@@ -54,6 +56,7 @@ class VolumeStatistics(Settings):
     voxel_size: VoxelSize | None
     channels: list[ChannelStatistics]
     labels_digest: str
+    foreground_digest: str | None = None
     labelled_voxels: int
 
     def write(self, path: Path) -> None:
@@ -78,14 +81,14 @@ class VolumeStatistics(Settings):
 def measure(source: VolumeSource) -> VolumeStatistics:
     """Digests take fixed types, so that they follow the values and not how those are stored."""
     volume = LabelledVolume(source)
-    digest, labelled = hashlib.sha256(), 0
+    digest, foreground, labelled = hashlib.sha256(), hashlib.sha256(), 0
     for box in volume.label_box.blocks(BLOCK):
         labels = volume.labels(box)
         all_known = volume.known(box, labels)
         if source.weights:
             digest.update(volume.weights(box, all_known).astype("<f4").tobytes())
         if source.foreground:
-            digest.update(np.packbits(volume.foreground(box)).tobytes())
+            foreground.update(np.packbits(volume.foreground(box)).tobytes())
         for ids, known in zip(labels, all_known, strict=True):
             labelled += int(np.count_nonzero(known & (ids != 0)))
             digest.update(ids.astype("<u8").tobytes() + np.packbits(known).tobytes())
@@ -95,6 +98,7 @@ def measure(source: VolumeSource) -> VolumeStatistics:
         voxel_size=volume.voxel_size,
         channels=[_measure_channel(volume, channel, one) for channel, one in enumerate(given)],
         labels_digest=digest.hexdigest(),
+        foreground_digest=foreground.hexdigest() if source.foreground else None,
         labelled_voxels=labelled,
     )
 
@@ -106,8 +110,11 @@ def _measure_channel(
     digest, total, squares = hashlib.sha256(), 0.0, 0.0
     # Sums are taken around one voxel's value, against cancellation.
     pivot = float(volume.image(Box.around(region.start, (1, 1, 1)), channel).item())
+    lowest = highest = pivot
     for box in region.blocks(BLOCK):
-        for section in volume.image(box, channel):
+        block = volume.image(box, channel)
+        lowest, highest = min(lowest, float(block.min())), max(highest, float(block.max()))
+        for section in block:
             centred = section.astype(np.float64) - pivot
             total, squares = total + centred.sum(), squares + np.square(centred).sum()
             digest.update(section.astype("<f4").tobytes())
@@ -125,5 +132,7 @@ def _measure_channel(
         # Rounded, so that another machine's order of summing gives the same run.
         mean=float(f"{pivot + mean:.6g}") if given.mean is None else given.mean,
         stddev=given.stddev or float(f"{stddev:.6g}"),
+        lowest=lowest,
+        highest=highest,
         digest=digest.hexdigest(),
     )

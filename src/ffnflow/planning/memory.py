@@ -46,9 +46,10 @@ def for_training(run: Run) -> int:
     window = run.model.scoring_window(run.segmentation)
     validation = for_prediction(run.model, window) if run.records.validation_steps else 0
     sizes, batches = run.model.training_window, run.backend.prefetch + 2
-    example = 4 * math.prod(sizes.input) + 5 * run.model.outputs * math.prod(sizes.output)
-    loading = 10 * example * run.backend.loaders  # a deformation's map, and its source
-    return 8 * _for_weights(run.model) + validation + example * run.batch_size * batches + loading
+    image, truth = 4 * math.prod(sizes.input), 5 * run.model.outputs * math.prod(sizes.output)
+    loading = (10 * image + 3 * truth) * run.backend.loaders  # a deformation's map, and copies
+    waiting = (image + truth) * run.batch_size * batches
+    return 8 * _for_weights(run.model) + validation + waiting + loading
 
 
 def for_evaluation(run: Run, headers: Sequence[Header]) -> int:
@@ -56,7 +57,7 @@ def for_evaluation(run: Run, headers: Sequence[Header]) -> int:
     if run.task == "mask":
         return total + for_prediction(run.model, run.model.scoring_window(run.segmentation))
     if run.task == "affinity" and (settings := run.segmentation):  # one whole volume at a time
-        per_voxel = 100 + (30 * run.model.outputs + 100) * (settings.method == "mutex")
+        per_voxel = run.model.bytes_to_segment(settings)
         total += per_voxel * max((header.label_box.voxels for header in headers), default=0)
         return total + for_prediction(run.model, run.model.window(settings.tile, settings.context))
     return total

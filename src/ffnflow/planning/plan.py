@@ -104,7 +104,7 @@ class Plan:
         only_predicting = set(PredictionSettings.model_fields) - set(TileSettings.model_fields)
         elsewhere = {"coordinates": True, "segmentation": only_predicting, "sampling": {"volumes"}}
         run = type(resolved.run).model_validate(resolved.run.changed(elsewhere))
-        self._plan_evaluation(name, run)
+        self._plan_evaluation(name, run, resolved.initial_model if run.task == "affinity" else None)
         if resolved.run.task == "mask":
             self._plan_predictions(name, resolved.run)
         if resolved.initial_model and not run.steps:
@@ -143,7 +143,7 @@ class Plan:
             )
         return manifest
 
-    def _plan_evaluation(self, name: str, run: Run) -> None:
+    def _plan_evaluation(self, name: str, run: Run, initial_model: Path | None) -> None:
         files, held_out = layout.RunFiles(name), self._volumes(name, "validation", "test")
         inputs, fields = (
             self._patches(name, run, held_out)
@@ -156,7 +156,12 @@ class Plan:
         choose = jobs.HeldOutJob(label=name, patches=settings.patches, seed=seed, **fields)
         self._add(choose, inputs, waits_for=statistics)
         self._add(
-            jobs.EvaluateJob(label=name, run=run, **settings.model_dump(exclude={"patches"})),
+            jobs.EvaluateJob(
+                label=name,
+                run=run,
+                initial_model=initial_model,
+                **settings.model_dump(exclude={"patches"}),
+            ),
             [files.training, files.held_out, *statistics],
             data_bytes=memory.for_evaluation(run, held_out),
         )

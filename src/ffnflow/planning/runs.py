@@ -10,9 +10,8 @@ from pathlib import Path
 
 from ffnflow import layout
 from ffnflow.errors import UserError, suggest
-from ffnflow.geometry import VoxelSize, half, show
+from ffnflow.geometry import VoxelSize, half, has_thick_sections, show
 from ffnflow.io.models import (
-    AffinityCard,
     MaskCard,
     ModelCard,
     check_trusted,
@@ -45,7 +44,7 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Res
     if run.init_from and run.init_from in config.runs:
         source = resolve_run(run.init_from, config, headers).run
         folder = layout.RunFiles(run.init_from).model
-        run, files = _inherit(name, run, source), [folder]
+        run, files = _inherit(name, run, source, config), [folder]
     elif run.init_from:
         folder = Path(run.init_from).expanduser()
         if not folder.is_dir():
@@ -56,9 +55,7 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Res
             )
         card, files = read_card(folder), model_files(folder)
         check_trusted(folder, card, run.model.network, f"runs.{name}.model.network")
-        run = _inherit(name, run, card)
-        if run.task == "affinity" and card.task == "affinity":
-            run = _with_models_segmentation(name, run, card, config)
+        run = _inherit(name, run, card, config)
 
     used = [row for row in config.volumes_of(name) if run.steps or row.role != "train"]
     voxel_sizes = {row.name: headers[row.name].voxel_size for row in used if row.role == "train"}
@@ -69,6 +66,10 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Res
     found = list(problems(run, voxel_sizes))
     if run.model.membrane and (bare := [row.name for row in used if not row.membrane]):
         found.append(f"model.membrane: give these volumes a `membrane`: {', '.join(bare)}.")
+    if run.task == "affinity" and run.model.foreground and run.loss.zero_is_unlabelled:
+        bare = [row.name for row in used if row.role == "train" and not row.foreground]
+        cause = "loss.zero_is_unlabelled: the labels then show no background for model.foreground"
+        found += [f"{cause}. Give {volume!r} a `foreground`." for volume in bare[:1]]
     if found:
         raise UserError("\n  ".join(f"runs.{name}.{problem}" for problem in found))
     return ResolvedRun(run, folder, files)
@@ -91,23 +92,12 @@ def _with_sizes(
     kind = PredictionSettings if run.task == "mask" else AgglomerationSettings
     shared = config.segmentation.model_dump(include=set(kind.model_fields))
     own = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
-    voxel_size = next(iter(voxel_sizes), None)
+    voxel_size = max(voxel_sizes, key=has_thick_sections, default=None)
     model = run.model.resolved() if run.task == "mask" else run.model.resolved_for(voxel_size)
     return run.model_copy(update={"model": model, "segmentation": kind(**shared | own)})
 
 
-def _with_models_segmentation(
-    name: str, run: AffinityRun, card: AffinityCard, config: Config
-) -> Run:
-    """Its threshold holds only where there is no validation volume to choose a new one on."""
-    validates = any(row.role == "validation" for row in config.volumes_of(name))
-    settings = card.segmentation.changed({"threshold"} if validates else None)
-    settings |= config.segmentation.model_dump(include=set(settings), exclude_unset=True)
-    own = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
-    return run.model_copy(update={"segmentation": AgglomerationSettings(**settings | own)})
-
-
-def _inherit(name: str, run: Run, source: Run | ModelCard) -> Run:
+def _inherit(name: str, run: Run, source: Run | ModelCard, config: Config) -> Run:
     if run.task != source.task:
         raise UserError(f"runs.{name}.task: found {run.task}; {run.init_from} needs {source.task}.")
     theirs, given = source.model.model_dump(), run.model_dump(exclude_unset=True)
@@ -122,6 +112,10 @@ def _inherit(name: str, run: Run, source: Run | ModelCard) -> Run:
     elif source.task == "mask":
         loss = source.loss if isinstance(source, MaskCard) else source.loss_name
         given["loss"] = {"name": loss} | given.get("loss", {})
+    elif source.segmentation:  # its threshold is only a fallback, which evaluation reads
+        overridden = {"threshold", *config.segmentation.model_fields_set}
+        own = given.get("segmentation") or {}
+        given["segmentation"] = source.segmentation.changed(overridden) | own
     if "fov" in given.get("model", {}) and isinstance(source.model, AnyUNet):
         theirs["label_size"] = None  # derived anew
     given["model"] = theirs | given.get("model", {})

@@ -73,6 +73,8 @@ def _segment_figures(run: RunResult, role: str) -> str:
         f"{scores['baseline_voi']:.2f}, and 0 is perfect. The adapted Rand error is "
         f"{scores['adapted_rand_error']:.2f}, with {scores['coverage']:.0%} of voxels segmented, "
         f"at the threshold {scores['threshold']:g}."
+    ) + " Each section is scored alone, so these do not compare with a 3-D run's." * bool(
+        scores["sections_alone"]
     )
 
 

@@ -37,7 +37,7 @@ class AffinityLoss(Settings):
     grow_boundary: NonNegativeInt = 1
     """First shrink each object by this many voxels."""
     grow_in_plane: bool | None = None
-    """Shrink within each section. Default: for thick sections, and for a FOV of one."""
+    """Shrink within each section. Default: for thick sections."""
     zero_is_unlabelled: bool = False
     """Give no loss to a pair of voxels that are both 0."""
     balance: Literal["together", "each_offset", "none"] = "together"

@@ -81,7 +81,7 @@ class AffinityNetwork(DenseNetwork):
 
     @property
     def reach(self) -> Vec3:
-        return vec3(max(map(abs, axis)) for axis in zip(*self.offsets, strict=True))
+        return vec3(max(map(abs, axis)) for axis in zip((0, 0, 0), *self.offsets, strict=True))
 
     @property
     def shortest(self) -> list[int]:
@@ -100,6 +100,10 @@ class AffinityNetwork(DenseNetwork):
 
     def resolved_for(self, voxel_size: VoxelSize | None) -> Self:
         return self.resolved()
+
+    def bytes_to_segment(self, settings: AgglomerationSettings) -> int:
+        """For each voxel."""
+        return 100 + (30 * self.outputs + 100) * (settings.method == "mutex")
 
     def problems_with(self, settings: AgglomerationSettings) -> Iterator[str]:
         lengths = [sum(map(abs, offset)) for offset in self.offsets]
@@ -145,6 +149,8 @@ class AffinityUNet(AffinityNetwork, AnyUNet):
         layout = self._given_layout()
         if (found := len(layout.kernels)) != (levels := len(layout.encoder)):
             raise ValueError(f"found {found} kernels, but `pools` makes {levels} levels")
+        if self.is_flat and any(pool[0] > 1 for pool in self.pools or ()):
+            raise ValueError("a fov of one section needs pools of 1 along z, such as [1, 2, 2]")
         return self
 
     def _given_layout(self) -> UNetLayout:

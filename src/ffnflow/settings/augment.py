@@ -59,16 +59,19 @@ class Elastic(Settings):
     def _chances_add_up(self) -> Self:
         if (both := self.prob_slip + self.prob_shift) > 1:
             raise ValueError(f"prob_slip and prob_shift add up to {both:g}; keep that to 1 or less")
+        if bool(both) != bool(self.max_misalign):
+            raise ValueError("to misalign sections, give max_misalign, and prob_slip or prob_shift")
         return self
 
     def extent(self, size: Vec3) -> Vec3:
-        """The source that a window of this size needs, at the worst angle and scale, with a full
-        misalignment to each side."""
+        """The source that a window of this size needs, at the worst angle and scale, and with
+        sections misaligned to both sides."""
         z, y, x = (n - 1 for n in size)
         angles = np.radians(np.linspace(*self.rotation, 721))
         along = abs(np.cos(angles) - 1 + 1 / np.array(self.scale)[:, None])
         across = abs(np.sin(angles))
-        misalign = 2 * self.max_misalign * bool(z and self.prob_slip + self.prob_shift)
+        walk = max(math.sqrt(z * self.prob_shift / 2), 1)  # shifts add up; 9 in 10 stay within this
+        misalign = 2 * self.max_misalign * walk * bool(z)
         spans = [
             z / self.scale[0] + 2 * _JITTER_SIGMAS * self.jitter[0] * bool(z),
             (along * y + across * x).max() + 2 * _JITTER_SIGMAS * self.jitter[1] + misalign,

@@ -126,6 +126,10 @@ class EvaluateJob(Job):
     checkpoints: int
     max_step: int | None = None
     batch_size: int
+    initial_model: Path | None = None  # of an affinity run, for a threshold to fall back on
+
+    def saved_work(self) -> Iterable[Path]:
+        return layout.RunFiles(self.label).fragments.glob("*.h5")
 
 
 class PredictJob(Job):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
 from ffnflow.geometry import MaskGeometry, Vec3
 from ffnflow.settings.augment import Augment, Elastic
@@ -51,6 +51,12 @@ class MaskAugment(Augment):
 
     rotation: bool = False
     """Turn each example about z by a random angle. It then needs its diagonal in y and x."""
+
+    @model_validator(mode="after")
+    def _rotates_once(self) -> Self:
+        if self.rotation and self.elastic and any(self.elastic.rotation):
+            raise ValueError("`rotation` takes every angle, so leave out it or elastic.rotation")
+        return self
 
     @property
     def deformation(self) -> Elastic | None:

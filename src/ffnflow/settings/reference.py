@@ -20,6 +20,7 @@ _INTRODUCTION = """\
 Sizes and positions are z,y,x, and one number stands for all three. Relative paths start at the
 working directory. [The config's README](../config/README.md) has examples.
 """
+_TASKS: dict[type, str] = {MaskRun: " of a mask run", AffinityRun: " of an affinity run"}
 
 
 def _sections_in(annotation: Any) -> Iterator[type[Settings]]:
@@ -35,20 +36,15 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for argument in typing.get_args(annotation) for choice in _choices(argument)]
 
 
-def _section(settings: type[Settings], path: str, seen: set[type]) -> Iterator[str]:
-    module = settings.__module__.rpartition(".")[2]
-    task = {"mask": " of a mask run", "affinity": " of an affinity run"}.get(
-        module.split("_")[0], ""
-    )
+def _section(settings: type[Settings], path: str, seen: set[type], task: str = "") -> Iterator[str]:
+    task = _TASKS.get(settings, task)
     yield f"\n## {f'`{path}`' if path else 'Top level'}{task}\n"
     network, summary = (
         settings.model_fields.get("network"),
         " ".join((settings.__doc__ or "").split()),
     )
     adds_keys = summary.startswith("It has the keys")
-    is_variant = (
-        (network and network.is_required()) or adds_keys or settings in (MaskRun, AffinityRun)
-    )
+    is_variant = (network and network.is_required()) or adds_keys or settings in _TASKS
     if network or adds_keys or settings is SegmentationSettings:
         yield f"{summary}\n"
     own = settings.__annotations__ or {"network", "arguments"}
@@ -69,7 +65,7 @@ def _section(settings: type[Settings], path: str, seen: set[type]) -> Iterator[s
         for section in _sections_in(field.annotation):
             if section not in seen:
                 seen.add(section)
-                yield from _section(section, f"{path}.{key}{suffix}".lstrip("."), seen)
+                yield from _section(section, f"{path}.{key}{suffix}".lstrip("."), seen, task)
 
 
 def generated_files() -> dict[str, str]:

@@ -29,7 +29,7 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
     held_out = read_held_out(files.held_out, training.normalisation, job.run.model.membrane)
     card = card_of(job.run, training.voxel_size, training.normalisation, 0)
     scorer: Scorer = (
-        SegmentScorer(card, held_out, files)
+        SegmentScorer(card, held_out, files, job.initial_model)
         if isinstance(card, AffinityCard)
         else PatchScorer(card, held_out, create_task(job.run), job.batch_size)
     )

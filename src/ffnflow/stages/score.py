@@ -72,12 +72,13 @@ def _place(segmentation: Volume, truth: Volume) -> Vec3:
         return vec3(segmentation.attributes["image_origin"])
     if segmentation.shape == truth.shape and None in offsets:
         return 0, 0, 0
-    if (size := ours or theirs) and any(offsets):
+    is_placed = offsets[segmentation.box.voxels > truth.box.voxels] is not None  # the smaller one
+    if (size := ours or theirs) and is_placed:
         shift = vec3(np.round(np.subtract(offsets[0] or 0, offsets[1] or 0) / size))
         if (truth.box & segmentation.box.shift(shift)).voxels:
             return shift
     raise UserError(
         f"{truth.reference} is {show(truth.shape)} and {segmentation.reference} is "
-        f"{show(segmentation.shape)}. They need one shape, or `resolution` and `offset` attributes "
-        "(nm) by which they overlap."
+        f"{show(segmentation.shape)}. They need one shape, or the smaller needs `resolution` and "
+        "`offset` attributes (nm) that place it in the other."
     )

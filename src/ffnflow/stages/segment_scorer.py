@@ -1,6 +1,8 @@
 """Judges an affinity model by its segmentations of whole held-out volumes."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from ffnflow import layout
 from ffnflow.geometry import Box, add, half
 from ffnflow.io.atomic import atomic_folder
 from ffnflow.io.documents import Arrays
-from ffnflow.io.models import AffinityCard, ModelCard
+from ffnflow.io.models import AffinityCard, ModelCard, read_card
 from ffnflow.io.segmentations import SEGMENTATION
 from ffnflow.io.statistics import NormalisedVolume
 from ffnflow.metrics.counts import Counts
@@ -42,9 +44,13 @@ class _Segmented:
             self.segmenter.write(self.stored, self.graph, 1)
         labels = volume.labels(box)
         self._truth = labels * volume.known(box, labels)
+        self._spans_sections = card.model.spans_sections
+
+    @functools.cached_property
+    def _tables(self) -> list[Overlaps]:
+        """The sections of a 2-D stack have nothing to do with each other."""
         tables = list(map(Overlaps.of, self._truth, self.graph.fragments))
-        # The sections of a 2-D stack have nothing to do with each other.
-        self._tables = [Overlaps.total(tables)] if card.model.spans_sections else tables
+        return [Overlaps.total(tables)] if self._spans_sections else tables
 
     def counts(self, threshold: float) -> Counts:
         lookup = lookup_table(self.graph, threshold)
@@ -77,8 +83,13 @@ class SegmentScorer:
     headline: Sequence[str] = ("voi_split", "voi_merge", "adapted_rand_error", "threshold")
 
     def __init__(
-        self, card: AffinityCard, held_out: Mapping[str, Examples], files: layout.RunFiles
+        self,
+        card: AffinityCard,
+        held_out: Mapping[str, Examples],
+        files: layout.RunFiles,
+        initial_model: Path | None,
     ) -> None:
+        self._initial_model = initial_model
         self._card, self._held_out, self._files = card, held_out, files
         self._used: set[str] = set()
 
@@ -91,6 +102,7 @@ class SegmentScorer:
             curve = {
                 threshold: curve[threshold] + by_volume[name][threshold] for threshold in curve
             }
+            del segmented  # before the next one is made
         scores = {threshold: segmentation_scores(counts) for threshold, counts in curve.items()}
         threshold = self._threshold(chosen)
         best = min(THRESHOLDS, key=lambda one: (scores[one]["voi"], abs(one - _UNCHOSEN)))
@@ -102,7 +114,10 @@ class SegmentScorer:
             slices += self._segment(volume, arrays).slices(threshold, most)
         slices.sort(key=lambda one: one[0]["scores"]["voi"])
         result = _result(curve[threshold])
-        result["scores"]["threshold"] = threshold
+        result["scores"] |= {
+            "threshold": threshold,
+            "sections_alone": not self._card.model.spans_sections,
+        }
         result |= {
             "volumes": {name: _result(counts[threshold]) for name, counts in by_volume.items()},
             "patches": [patch for patch, _ in slices],
@@ -131,14 +146,11 @@ class SegmentScorer:
         return segmented
 
     def _threshold(self, chosen: Assessment | None) -> float:
-        given = self._card.segmentation.threshold
-        return (
-            chosen.result["scores"]["threshold"]
-            if chosen
-            else _UNCHOSEN
-            if given is None
-            else given
-        )
+        if chosen:
+            return chosen.result["scores"]["threshold"]
+        cards = [self._card, *map(read_card, filter(None, [self._initial_model]))]
+        given = (card.segmentation.threshold for card in cards if isinstance(card, AffinityCard))
+        return next((one for one in given if one is not None), _UNCHOSEN)
 
     def _thresholds(self, chosen: Assessment | None) -> list[float]:
         return sorted({*THRESHOLDS, self._threshold(chosen)})

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from ffnflow.training.devices import claim_device
 from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
+
+_REVISION = 1  # raise it when the same settings give other fragments, or stored graphs stay in use
 
 
 class Segmenter:
@@ -95,7 +98,9 @@ class Segmenter:
             content.update(np.packbits(self._excluded).tobytes())
         rules = card.model.changed(), card.segmentation.changed({"threshold"}), image.voxel_size
         place = str(self._region), str(image.box)
-        return groups.digest([rules, place, weights_digest(self._arrays), content.hexdigest()])
+        return groups.digest(
+            [_REVISION, rules, place, weights_digest(self._arrays), content.hexdigest()]
+        )
 
 
 def segment(
@@ -119,6 +124,12 @@ def segment(
     claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
     card = card.model_copy(update={"segmentation": settings})
     image = Image(source, card)
+    needed = image.box.voxels * card.model.bytes_to_segment(settings)
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise UserError(
+            f"Segmenting {show(image.box.shape)} voxels takes about {needed / 1e9:,.0f} GB, and "
+            f"this machine has {memory / 1e9:,.0f}. Choose a part with --box."
+        )
     segmenter = Segmenter(card, read_weights(model), image, image.box)
     graph = segmenter.graph(output)
     assert settings.threshold is not None, "a saved model has one"

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, cast
 
 from ffnflow import layout
+from ffnflow.augment.image import check_grey_range
 from ffnflow.errors import UserError
 from ffnflow.geometry import has_thick_sections
 from ffnflow.io.atomic import write_text
@@ -49,6 +50,8 @@ def train_model(job: TrainJob, machine: Machine) -> None:
     if run.has_one_scale:
         normalisation = normalisation.model_copy(update={"per_volume": False})
         statistics = [one.seen_by(normalisation, run.model.membrane) for one in statistics]
+    for one in statistics if run.augment.changes_grey else ():
+        check_grey_range(one, run.sampling.norm_factor)
     identity, records = _identity(job, statistics, initial), cast(Records, ())
     if job.manifest:
         identity["coordinates"] = {"content": _checked_manifest(job, job.manifest).digest}
@@ -131,14 +134,17 @@ def _identity(
         z, y, x = one.voxel_size or (1, 1, 1)
         identity[f"volume{number}"] = {
             "labels": {"content": one.labels_digest},
-            # All that training takes from the voxel size.
             "equal_voxel_sides": [z == y, y == x, x == z],
-            **({"thick": has_thick_sections(one.voxel_size)} if job.run.task == "affinity" else {}),
             **{
                 name: {"content": channel.digest, "mean": channel.mean, "stddev": channel.stddev}
                 for name, channel in zip(("image", "membrane"), one.channels, strict=False)
             },
         }
+        if job.run.task == "affinity":
+            identity[f"volume{number}"] |= {
+                "thick_sections": has_thick_sections(one.voxel_size),
+                "foreground": {"content": job.run.model.foreground and one.foreground_digest},
+            }
     return identity
 
 

@@ -65,7 +65,7 @@ def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str
     volumes = []
     for name, role in job.roles.items():
         measured = VolumeStatistics.read(layout.statistics(name))
-        derived = measured.channels[0].model_dump(exclude={"digest"}) | {
+        derived = measured.channels[0].model_dump(include={"mean", "stddev"}) | {
             "voxel_size": measured.voxel_size
         }
         volumes.append({**measured.source.changed(), **derived, "role": role})

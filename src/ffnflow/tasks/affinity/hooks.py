@@ -50,10 +50,10 @@ class Snapshots(Hook):
         with atomic_path(path) as partial, h5py.File(partial, "w") as file:
             file.attrs.update(
                 loss=loss,
-                neighborhood=self._model.offsets,
                 volumes=[example.volume.source.name for example in examples],
                 centers=[np.add(example.center, example.volume.offset) for example in examples],
             )
+            file["neighborhood"] = self._model.offsets
             size, fov = examples[0].volume.voxel_size or (1, 1, 1), batch.image.shape[1:4]
             for name, array in arrays.items():
                 dataset = file.create_dataset(name, data=np.moveaxis(array, -1, 1), compression=1)

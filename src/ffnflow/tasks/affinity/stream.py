@@ -95,11 +95,12 @@ class AffinityStream(PatchStream[Example]):
                     volume, center, image_cut, augment, factor, rng, mirrored, lap
                 )
                 return self._example(index, volume, center, image, label_cut, truth, lap)
-        raise UserError(
-            f"Volume {volume.source.name!r}: no place found that holds the deformed FOV and has "
-            f"sampling.min_labelled ({sampling.min_labelled}) of its output labelled. Lower that, "
-            "narrow the volume's box to its labels, or raise sampling.pad."
-        )
+        cause = "holds the deformed FOV. Raise sampling.pad"
+        if "read_labels" in lap:
+            cause = (
+                f"has sampling.min_labelled ({sampling.min_labelled}). Lower it, or narrow the box"
+            )
+        raise UserError(f"Volume {volume.source.name!r}: no place was found that {cause}.")
 
     def _places(
         self, volume: NormalisedVolume, rng: np.random.Generator, lap: Callable[[str], None]
