@@ -51,7 +51,7 @@ class UNetBuilder:
             x = self._stack(x, f"up{level}", layout.decoder[level], layout.kernels[level])
         if layout.narrow:
             x = self._stack(x, "narrow", (layout.narrow,), layout.kernels[0])
-        # From zeros, all its weights would take the commoner class's sign, and never find the other.
+        # From zeros, every weight would take the commoner class's sign and never find the other.
         x = self._convolve(
             x, "head", self._outputs, layout.head, kernel_initializer="glorot_uniform"
         )
