@@ -8,7 +8,13 @@ from support import ROOT, Project, blobs, write_volume
 from ffnflow.sampling.phantom import packed_neurites
 
 os.environ.update(HYDRA_IFACE="lo", FI_TCP_IFACE="lo", UCX_NET_DEVICES="lo")
+os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # ranks outnumber cores, so none may spin
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # results are compared to the last digits
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.stem not in ("test_slurm", "test_workflow"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,6 +17,7 @@ import yaml
 from support import BIN, PREPARE, ROOT, Project, assert_same_arrays, run, wait_for
 
 from ffnflow.io.checkpoints import Checkpoints
+from ffnflow.io.volumes import open_volume
 
 QUICK_POLLS = ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
 
@@ -109,7 +110,7 @@ def test_the_whole_workflow_with_the_profile_as_shipped(project, slurm):
         )
     project.set(runs__served={**tiny, "workers": 2, "backend": {"name": "parameter_server"}})
     with slurm.snakemake(checkout(project)) as snakemake:
-        assert snakemake.wait(400) == 0
+        assert snakemake.wait(600) == 0
 
     summary = json.loads((project.folder / "results/summary.json").read_text())["runs"]
     assert [summary[name]["backend"] for name in ("w1", "w2", "w4")] == [
@@ -139,6 +140,23 @@ def test_the_whole_workflow_with_the_profile_as_shipped(project, slurm):
     assert "Nothing to be done" in slurm(
         "snakemake", "--profile", "slurm", "-n", cwd=project.folder
     )
+
+
+def test_masks_and_affinities_on_two_ranks(project, tissue, slurm):
+    masks = Project(project.folder, tissue).with_mask_run(tissue, workers=2).config
+    new = {"name": "new", "role": "predict", "image": f"{tissue}:raw", "box": "0:4,:,:"}
+    project.with_affinity_run().set_run(workers=2, records__snapshot_steps=6)
+    project.config["volumes"] += [masks["volumes"][0] | {"name": "painted"}, new]
+    project.set(runs__tissue=masks["runs"]["tiny"], segmentation={"ranks": 2, "tile": [2, 36, 40]})
+    prepared(project.set_run("tissue", sampling__volumes=["painted"]))
+    with slurm.snakemake(project, *QUICK_POLLS) as snakemake:
+        assert snakemake.wait(400) == 0
+    summary = json.loads((project.folder / "results/summary.json").read_text())["runs"]
+    assert summary["tissue"]["backend"] == summary["tiny"]["backend"] == "horovod"
+    assert summary["tiny"]["validation"]["coverage"] == 1
+    [job] = slurm.jobs(project, "predict_volume")
+    assert (job["NumTasks"], job["TresPerNode"]) == ("2", "gres:gpu:2")
+    assert open_volume(f"{project.folder}/results/predictions/tissue/new.zarr").shape == (4, 36, 40)
 
 
 class Trainer:

@@ -224,3 +224,10 @@ def test_the_profile_is_found_from_where_snakemake_was_started(project):
     config, env = project.folder / project.write(), os.environ | {"PWD": str(ROOT)}
     options = ["--profile", "slurm", "-n", "--directory", project.folder, "--configfile", config]
     assert "gres=gpu:1" in run(BIN / "snakemake", *options, cwd=ROOT, env=env)
+
+
+def test_a_dry_run_takes_a_table_of_a_hundred_volumes(project):
+    rows = [project.config["volumes"][i % 2] | {"name": f"v{i}"} for i in range(100)]
+    pd.DataFrame(rows).to_csv(project.folder / "volumes.tsv", sep="\t", index=False)
+    output = project.set(volumes="volumes.tsv").command("run", "--dry-run")
+    assert output.count("rule compute_partitions:") == 100
