@@ -6,12 +6,12 @@ volumes:
 runs:
   affinities:
     task: affinity
-    steps: 600
+    steps: 5200
     batch_size: 1
     workers: 2
-    model: {features: 12, growth: 2, pools: [2, 2], padding: same, fov: [40, 40, 40], norm: batch}
+    model: {features: 16, growth: 2, pools: [2, 2, 2], padding: same, fov: [40, 40, 40], norm: batch}
     augment: {intensity: {}}
-    loss: {name: bce}
+    loss: {name: bce, balance_clip: 0.25}
     optimizer: {learning_rate: 3.0e-3}
-    segmentation: {tile: [96, 128, 128], context: 12}
-evaluation: {checkpoints: 1}
+    records: {checkpoint_seconds: 0, checkpoint_steps: 400, keep_recent: 4}
+    segmentation: {tile: [96, 128, 128], context: 16, seed_radius: 4}
