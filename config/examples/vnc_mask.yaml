@@ -9,7 +9,7 @@ volumes:
 runs:
   tissue:
     task: mask
-    steps: 4000
+    steps: 3500
     batch_size: 4
     workers: 2
     model:
@@ -19,7 +19,7 @@ runs:
       encoder: [[8, 8], [16, 16], [32, 32], [48, 48], [64, 64]]
       norm: batch
     # Balanced centres make mitochondria and synapses look commoner than they are.
-    loss: {class_weights: [1, 1.3, 1, 0.4, 0.4]}
+    loss: {class_weights: [1, 1.3, 1, 0.15, 0.4]}
     augment: {rotation: true}
     optimizer: {learning_rate: 4.0e-3}
-    records: {checkpoint_seconds: 0, checkpoint_steps: 1000}
+    records: {checkpoint_seconds: 0, checkpoint_steps: 500, keep_recent: 3}
