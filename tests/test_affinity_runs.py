@@ -27,7 +27,7 @@ from ffnflow.errors import UserError
 from ffnflow.io.models import read_card
 from ffnflow.settings.config import read_yaml
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages import segmenting
+from ffnflow.stages import affinity_segmenter, segmenting
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.score import score
 
@@ -246,14 +246,14 @@ def test_the_report_shows_scores_thresholds_and_slices(finished):
     with browse(finished.folder / "results/report.html") as page:
         assert f"VOI is {summary(finished)['validation']['voi']:.2f}" in page.inner_text(".good")
         assert page.get_by_alt_text("against the threshold").count() == 1
-        assert page.locator(".gallery.affinity img").count() == 2 * 4 * 3
+        assert page.locator(".gallery.slices img").count() == 2 * 4 * 3
 
 
 def test_a_new_threshold_reruns_no_network(_finished, finished, monkeypatch):
     before = summary(finished)["validation"]
     plan = copy.deepcopy(_finished).set(segmentation__threshold=0.99).command("run", "-n")
     assert planned_rules(plan) == {"evaluate_model", "write_report"}
-    monkeypatch.setattr(segmenting, "Predictor", None)
+    monkeypatch.setattr(affinity_segmenter, "Predictor", None)
     finished.set(segmentation__threshold=0.99).do("evaluate_model", "write_report")
     assert summary(finished)["validation"]["voi_split"] > before["voi_split"]
     assert read_card(finished.path("model")).segmentation.threshold == 0.99
@@ -273,7 +273,7 @@ def test_segment_applies_the_model_and_keeps_its_fragments(finished, neurites, m
     )
     mutex = score(f"{neurites}:labels", str(output.with_name("mutex.h5")), "segment")
     assert mutex["voi_split"] + mutex["voi_merge"] < 0.5 * summary(finished)["test"]["baseline_voi"]
-    monkeypatch.setattr(segmenting, "Predictor", None)
+    monkeypatch.setattr(affinity_segmenter, "Predictor", None)
     segmenting.segment(model, source, output, {"threshold": 1}, None, Machine(Comm(), 1))
     group = zarr.open_group(output, mode="r")
     assert (group["labels"][:] == group["fragments"][:]).all()

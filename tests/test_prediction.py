@@ -24,7 +24,7 @@ from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
 from ffnflow.models.unet import UNetBuilder
 from ffnflow.settings.mask import MaskRun
-from ffnflow.settings.stages import PredictionSettings
+from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.predict_volume import predict
 from ffnflow.stages.runner import Machine
@@ -189,7 +189,7 @@ def test_a_box_is_written_with_its_voxel_size_and_offset(flat):
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [("em.h5", "holds the image"), ("model", "other than a prediction"), ("a.h5:b", "like out")],
+    [("em.h5", "holds the input"), ("model", "other than a prediction"), ("a.h5:b", "like out")],
 )
 def test_no_input_is_overwritten(flat, output, message):
     with pytest.raises(UserError, match=message):

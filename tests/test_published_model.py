@@ -6,10 +6,13 @@ from support import ffnflow
 
 from ffnflow.compat.checkpoint import import_checkpoint
 from ffnflow.errors import UserError
+from ffnflow.geometry import Box
 from ffnflow.io.models import read_card, read_weights
+from ffnflow.io.segmentations import read_graph
 from ffnflow.io.statistics import measure
 from ffnflow.metrics.patches import logit
 from ffnflow.models import weights
+from ffnflow.segmentation.seeds import find_seeds
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.patch_scorer import score_examples
@@ -21,12 +24,17 @@ FACTS = {"fov": 33, "deltas": 8, "mean": 128, "stddev": 33, "voxel_size": None}
 
 
 @pytest.fixture(scope="module")
-def published(data, tmp_path_factory):
+def folder(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "any name.v1"
     ffnflow(
         *("import-checkpoint", data / "fib25_model/model.ckpt-27465036", folder),
         *("--fov", "33,33,33", "--deltas", "8,8,8", "--mean", 128, "--stddev", 33),
     )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def published(folder):
     card = read_card(folder)
     assert (card.model.depth, card.model.features, card.normalisation.mean) == (12, 32, 128)
     task = create_task(FfnRun(model=card.model))
@@ -58,6 +66,20 @@ def test_patch_counts_match_the_original(published, data):
         for key in ("tp", "fp", "fn", "tn"):
             assert abs(example.counts[key] - row[key]) <= 0.001 * 49**3
         assert example.counts["patch_loss_sum"] == pytest.approx(row["patch_loss"], abs=1e-3)
+
+
+def test_seeds_and_flood_filling_match_the_original(folder, data, tmp_path):
+    reference, path = np.load(data / "reference/flood_fill.npz"), data / "fib25/training_sample2.h5"
+    image = (h5py.File(path)["raw"][80:152, 70:150, 90:178].astype("f4") - 128) / 33
+    centers = Box.of_shape(image.shape).shrink((16, 16, 16))
+    seeds = [seed for seed in find_seeds(image, (10, 10, 10), False).tolist() if seed in centers]
+    assert seeds == reference["seeds"].tolist()
+    options = "--box=80:152,70:150,90:178", "--no-pad"
+    ffnflow("segment", folder, f"{path}:raw", tmp_path / "out.h5", *options)
+    graph = read_graph(tmp_path / "out.h5")
+    assert graph.seeds.tolist() == reference["origins"][:, 1:4].tolist()
+    assert graph.tally["passes"] == 277
+    assert (graph.fragments == reference["segmentation"]).mean() >= 0.999
 
 
 def test_an_import_harms_nothing(data, tmp_path):

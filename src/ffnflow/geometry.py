@@ -85,6 +85,9 @@ class Box:
         start, stop = map(max, self.start, other.start), map(min, self.stop, other.stop)
         return Box(vec3(start), vec3(stop))
 
+    def __contains__(self, point: Vec3) -> bool:
+        return all(a <= n < b for a, n, b in zip(self.start, point, self.stop, strict=True))
+
     def covers(self, other: "Box") -> bool:
         return self & other == other
 

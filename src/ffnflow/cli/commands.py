@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, NoReturn
 from ffnflow import layout
 from ffnflow.comm import Comm
 from ffnflow.errors import UserError, suggest
+from ffnflow.io.skeletons import is_skeleton_path
 from ffnflow.planning.launch import mpiexec
 from ffnflow.planning.plan import Plan
 from ffnflow.planning.snakemake import RESTART_VARIABLE
 from ffnflow.settings.base import explained
 from ffnflow.settings.config import Config, parse_config, read_yaml
-from ffnflow.settings.stages import PredictionSettings
-from ffnflow.settings.volumes import VolumeSource
+from ffnflow.settings.segmentation import PredictionSettings, SegmentationSettings
+from ffnflow.settings.volumes import SkeletonSource, VolumeSource
 from ffnflow.stages import checkpoint_folders
 from ffnflow.stages.runner import Machine, import_tensorflow, run_job, share_of_cores, was_given_gpu
 
@@ -142,10 +143,12 @@ def _given(arguments: argparse.Namespace, *keys: str) -> dict[str, Any]:
     return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
 
 
-def _model_image_output(arguments: argparse.Namespace) -> tuple[Path, VolumeSource, Path]:
+def _model_image_output(
+    arguments: argparse.Namespace, *keys: str
+) -> tuple[Path, VolumeSource, Path]:
     model, image, output = arguments.paths
     with explained(arguments.command):
-        source = VolumeSource(name="image", image=image, **_given(arguments, *_OF_AN_IMAGE))
+        source = VolumeSource(name="image", image=image, **_given(arguments, *_OF_AN_IMAGE, *keys))
     return Path(model).expanduser(), source, Path(output).expanduser().absolute()
 
 
@@ -170,8 +173,9 @@ def predict(arguments: argparse.Namespace, comm: Comm) -> None:
 def segment(arguments: argparse.Namespace, comm: Comm) -> None:
     if comm.size > 1:
         raise UserError("segment works in one process. Start it without mpiexec.")
-    paths = _model_image_output(arguments)
-    changes = _given(arguments, "tile", "context", "method", "threshold")
+    paths = _model_image_output(arguments, "exclude", "membrane")
+    keys = SegmentationSettings.model_fields.keys() & vars(arguments).keys()
+    changes = _given(arguments, *keys)
     import_tensorflow()
     from ffnflow.stages.segmenting import segment
 
@@ -181,17 +185,22 @@ def segment(arguments: argparse.Namespace, comm: Comm) -> None:
 
 
 def score(arguments: argparse.Namespace) -> None:
-    from ffnflow.stages.score import score
+    from ffnflow.stages.score import score, score_skeletons
 
-    scores, treatment = (
-        score(arguments.truth, arguments.segmentation, arguments.unsegmented),
-        arguments.unsegmented,
-    )
+    if is_skeleton_path(Path(arguments.truth).expanduser()):
+        source = SkeletonSource(path=arguments.truth, unit=arguments.unit)
+        scores, treatment = score_skeletons(source, arguments.segmentation), "omit"
+        remark = "An edge with an unsegmented end is omitted."
+    else:
+        treatment = arguments.unsegmented
+        scores = score(arguments.truth, arguments.segmentation, treatment)
+        remark = f"Unsegmented voxels ({1 - scores['coverage']:.2%}) {UNSEGMENTED[treatment]}."
     if arguments.json:
         print(json.dumps({**scores, "unsegmented": treatment}))
-    else:
-        print(*(f"{key:20}{value:.4f}" for key, value in scores.items()), sep="\n")
-        print(f"Unsegmented voxels ({1 - scores['coverage']:.2%}) {UNSEGMENTED[treatment]}.")
+        return
+    for key, value in scores.items():
+        print(f"{key:24}{value:.{4 * isinstance(value, float)}f}")
+    print(remark)
 
 
 def import_checkpoint(arguments: argparse.Namespace) -> None:

@@ -36,16 +36,36 @@ def _add_segment_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs=3, metavar="MODEL IMAGE OUT", help=_PATHS_HELP)
     add("--threshold", help="default: the model's. On an earlier OUT, a new one runs no network")
-    add("--method", help="watershed or mutex (default: the model's)")
+    add("--exclude", metavar="VOLUME", help="its non-zero voxels get no segment")
+    add("--method", help="for affinities: watershed or mutex (default: the model's)")
     _add_image_options(parser)
+    add = parser.add_argument_group("FFNs", "The defaults are the model's.").add_argument
+    add("--membrane", metavar="VOLUME", help="for a model that reads a membrane map")
+    add("--seeds", help="3d or per_section")
+    add("--move-threshold", metavar="P", help="the FOV moves to where the canvas reaches this")
+    add("--segment-threshold", metavar="P", help="an object is where it reaches this")
+    add("--min-segment-size", metavar="VOXELS")
+    add("--regrow-radius", metavar="Z,Y,X", help="of the box that --agglomerate grows in")
+    for flag, meaning in (
+        ("--pad", "mirror the image, to reach its borders"),
+        ("--split-bias", "keep a voxel that fell below 0.5 from rising"),
+        ("--consensus", "segment again in reverse order, and intersect"),
+        ("--agglomerate", "merge neighbours that grow into each other"),
+    ):
+        add(flag, action=argparse.BooleanOptionalAction, help=meaning)
 
 
 def _add_score_options(parser: argparse.ArgumentParser) -> None:
     add, treatments = parser.add_argument, commands.UNSEGMENTED
-    add("truth", metavar="TRUTH", help="path:dataset. Its label 0 is not scored")
+    add(
+        "truth",
+        metavar="TRUTH",
+        help="path:dataset, whose 0 is not scored; or SWC or NML skeletons",
+    )
     add("segmentation", metavar="SEGMENTATION")
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in treatments.items())
     add("--unsegmented", choices=treatments, default="fill", help=f"voxels of 0. {meanings}")
+    add("--unit", choices=("nm", "um", "voxel"), help="of the skeletons' positions")
     add("--json", action="store_true", help="print the scores as JSON")
 
 
@@ -96,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
 
     usage = "ffnflow segment MODEL IMAGE OUT [options]"
     _add_segment_options(
-        command("segment", "Segment an image with an affinity model.", usage=usage)
+        command("segment", "Segment an image with an FFN or affinity model.", usage=usage)
     )
     _add_score_options(command("score", "Compare a segmentation with the truth."))
 

@@ -49,7 +49,7 @@ class Format:
             with h5py.File(path, "r") as file:
                 stamp, names = dict(file.attrs), set(file)
         elif not is_hdf5(path) and (path / "zarr.json").is_file():
-            stamp = json.loads((path / "zarr.json").read_bytes()).get("attributes", {})
+            stamp = zarr_attributes(path)
             names = {child.name for child in path.iterdir()} - {"zarr.json", ".snakemake_timestamp"}
         else:
             return None
@@ -61,7 +61,7 @@ class Format:
         if not is_hdf5(path) and path.suffix.lower() not in _ZARR_SUFFIXES:
             raise UserError(f"Name the output like out.zarr or out.h5, not {path.name}.")
         if image.resolve().is_relative_to(path.resolve()):
-            raise UserError(f"The output {path} holds the image {image}. Name another.")
+            raise UserError(f"The output {path} holds the input {image}. Name another.")
         if path.exists() and self.made_from(path) is None:
             raise UserError(f"{path} holds something other than a {self.kind}. Name a new output.")
 
@@ -73,6 +73,10 @@ def placement(image: Volume, box: Box, voxel_size: VoxelSize | None) -> dict[str
         offset_nm = np.multiply(box.start, voxel_size) + (image.offset_nm or 0)
         attributes |= {"resolution": voxel_size, "offset": offset_nm.tolist()}
     return attributes
+
+
+def zarr_attributes(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "zarr.json").read_bytes()).get("attributes", {})
 
 
 def mark_zarr_group(folder: Path, stamp: Mapping[str, Any]) -> None:

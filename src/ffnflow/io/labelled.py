@@ -6,8 +6,9 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
+from ffnflow.io.skeletons import Frame, Skeletons, read_skeletons
 from ffnflow.io.volumes import DEFAULT_CACHE_BYTES, Volume, open_volume, read_mirrored, read_padded
-from ffnflow.settings.volumes import VolumeSource
+from ffnflow.settings.volumes import SkeletonSource, VolumeSource
 
 
 def has_id(labels: np.ndarray, ids: Iterable[int]) -> np.ndarray:
@@ -49,9 +50,10 @@ class LabelledVolume:
 
     def _open(self, cache_bytes: int) -> None:
         source = self.source
-        assert source.labels
         self._image = open_volume(source.image, cache_bytes)
-        self._labels = check_labels(open_volume(source.labels, cache_bytes))
+        self._labels = self._image.blank()  # with skeletons alone, or no truth at all
+        if source.labels:
+            self._labels = check_labels(open_volume(source.labels, cache_bytes))
         self.voxel_size = source.voxel_size or self._image.voxel_size or self._labels.voxel_size
         self.offset = source.offset or self._stated_offset()
         if not self._image.box.covers(self._labels.box.shift(self.offset)):
@@ -143,6 +145,14 @@ class LabelledVolume:
                 "their scale or at a whole multiple of their voxel size."
             )
         return min(fits, key=lambda fit: np.prod(fit[1]))
+
+    def skeletons(self, source: SkeletonSource) -> Skeletons:
+        """In voxels from the corner of `label_box`."""
+        frame = Frame(self._image.box, self.voxel_size, self._image.offset_nm)
+        try:
+            return read_skeletons(source, frame, self.label_box.shift(self.offset))
+        except UserError as error:
+            raise UserError(f"Volume {self.source.name!r}: {error}") from None
 
     def bounding_boxes(self) -> list[Box]:
         return [box & self.label_box for box in self._labels.bounding_boxes()]

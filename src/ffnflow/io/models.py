@@ -16,7 +16,7 @@ from ffnflow.settings.mask import MaskLossName
 from ffnflow.settings.mask_networks import AnyMaskNetwork
 from ffnflow.settings.networks import AnyNetwork, CustomNetwork
 from ffnflow.settings.runs import Run
-from ffnflow.settings.stages import AgglomerationSettings
+from ffnflow.settings.segmentation import AgglomerationSettings, FloodSettings
 
 _CARD, _WEIGHTS = "model.json", "weights.npz"
 _OUR_FILES = {_CARD, _WEIGHTS, ".snakemake_timestamp"}
@@ -38,6 +38,7 @@ class FfnCard(_Card):
     task: Literal["ffn"]
     model: AnyNetwork
     thresholds: Thresholds
+    segmentation: FloodSettings = FloodSettings()
 
 
 class MaskCard(_Card):
@@ -53,6 +54,7 @@ class AffinityCard(_Card):
 
 
 DenseCard = MaskCard | AffinityCard
+SegmentingCard = FfnCard | AffinityCard
 ModelCard = FfnCard | DenseCard
 
 
@@ -69,6 +71,8 @@ def card_of(
     if run.task == "affinity":
         settings = run.segmentation or AgglomerationSettings()
         return AffinityCard(task=run.task, model=run.model, segmentation=settings, **shared)
+    if run.segmentation:
+        shared["segmentation"] = next(iter(run.trials), run.segmentation.base)
     return FfnCard(task=run.task, model=run.model, thresholds=run.thresholds, **shared)
 
 

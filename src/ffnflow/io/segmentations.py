@@ -1,7 +1,8 @@
 """A segmentation: its `labels`, and the fragments and scored graph that they were cut from."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +17,45 @@ _CHUNK = 64
 
 @dataclass(frozen=True)
 class FragmentGraph:
-    fragments: np.ndarray  # uint32 z,y,x; 0 is excluded
-    edges: np.ndarray  # (n, 2) fragments that touch
-    edge_sums: np.ndarray  # of the affinities across each contact
+    fragments: np.ndarray  # uint32 z,y,x; 0 is excluded or unsegmented
+    edges: np.ndarray  # (n, 2) neighbouring fragments
+    edge_sums: np.ndarray  # of the affinities across each contact, or an FFN's one score
     edge_counts: np.ndarray
     merges: np.ndarray  # (m, 2), in the order of their making: a fragment of each side
-    merge_scores: np.ndarray  # the mean affinity of each
+    merge_scores: np.ndarray
+    # Where each fragment was started, if they come straight from flood filling.
+    seeds: np.ndarray = field(default_factory=lambda: np.empty((0, 3), int))
+    tally: Mapping[str, float] = field(default_factory=dict)  # of the work, and of what was dropped
 
 
-_GRAPH = tuple(field.name for field in fields(FragmentGraph))
+_GRAPH = tuple(one.name for one in fields(FragmentGraph) if one.name != "tally")
 SEGMENTATION = groups.Format("segmentation", ("labels", *_GRAPH))
+
+_FILTERS = {
+    "seeds_excluded": "were excluded",
+    "seeds_taken": "lay in or beside a segment",
+    "seeds_lost": "fell below move_threshold",
+    "seeds_too_small": "grew less than min_segment_size",
+}
+
+
+def describe_filters(tally: Mapping[str, float]) -> str:
+    """What flood filling dropped."""
+    fates = ", ".join(f"{tally.get(key, 0):,} {fate}" for key, fate in _FILTERS.items())
+    text = f"Of {tally.get('seeds', 0):,} seeds, {fates}."
+    if "pieces_too_small" in tally:
+        text += f" Consensus dropped {tally['pieces_too_small']:,} small pieces."
+    return text
 
 
 def read_graph(path: Path) -> FragmentGraph:
     if groups.is_hdf5(path):
         with h5py.File(path, "r") as file:
-            return FragmentGraph(*(file[name][:] for name in _GRAPH))
-    return FragmentGraph(*(groups.open_zarr_array(path / name).read().result() for name in _GRAPH))
+            arrays, tally = {name: file[name][:] for name in _GRAPH}, file.attrs["tally"]
+    else:
+        arrays = {name: groups.open_zarr_array(path / name).read().result() for name in _GRAPH}
+        tally = groups.zarr_attributes(path)["tally"]
+    return FragmentGraph(**arrays, tally=json.loads(tally))
 
 
 def write_segmentation(
@@ -43,8 +66,9 @@ def write_segmentation(
     attributes: Mapping[str, Any],
 ) -> None:
     """`made_from` identifies the graph. `attributes` go on the two volumes."""
-    arrays = {"labels": lookup.astype(np.uint64)[graph.fragments], **vars(graph)}
-    stamp = SEGMENTATION.stamp(made_from)
+    arrays = {"labels": lookup.astype(np.uint64)[graph.fragments]}
+    arrays |= {name: getattr(graph, name) for name in _GRAPH}
+    stamp = SEGMENTATION.stamp(made_from) | {"tally": json.dumps(graph.tally)}
     if groups.is_hdf5(path):
         with atomic_path(path) as partial, h5py.File(partial, "w") as file:
             file.attrs.update(stamp)

@@ -65,6 +65,11 @@ class Volume:
             raise_if_passing(error)
             raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
 
+    def blank(self) -> "Volume":
+        """Of this shape, and 0 everywhere."""
+        zeros = np.broadcast_to(np.uint8(0), self.shape)
+        return Volume(self.reference, self.shape, zeros.dtype, {}, lambda at: zeros[at].copy())
+
     def in_frame_of(self, image: "Volume") -> tuple["Volume", Box]:
         """A prediction for a box of `image` takes the image's shape, and reads 0 outside the box.
 

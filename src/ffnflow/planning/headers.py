@@ -74,6 +74,8 @@ def read_header(row: VolumeRow, predicted: Iterable[str] = ()) -> Header:
             raise UserError(f"Volume {row.name!r}: {error}") from None
         return Header(row, row.voxel_size or image.voxel_size, (0, 0, 0), box, box)
     volume = LabelledVolume(row.model_copy(update=dict.fromkeys(predicted)))
+    if row.skeletons:
+        volume.skeletons(row.skeletons)  # to refuse a wrong unit now
     return Header(row, volume.voxel_size, volume.offset, volume.image_box, volume.label_box)
 
 
@@ -86,12 +88,17 @@ def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
     sizes = sorted({header.voxel_size for header in headers if header.voxel_size})
     if sizes and not all(map(lambda a, b: math.isclose(a, b, rel_tol=0.1), sizes[0], sizes[-1])):
         yield f"The volumes' voxel sizes differ: {', '.join(map(show, sizes))} nm."
-    labels = {header.row.name: split_reference(header.row.labels or "") for header in headers}
     for a, b in itertools.combinations(headers, 2):
-        same_labels = labels[a.row.name] == labels[b.row.name]
-        if a.row.role != b.row.role and same_labels and (a.label_box & b.label_box).voxels:
+        key = "labels" if a.row.labels and b.row.labels else "image"
+        ours, theirs = (
+            one.label_box.shift((0, 0, 0) if key == "labels" else one.offset) for one in (a, b)
+        )
+        if a.row.role == b.row.role or not (shared := ours & theirs).voxels:
+            continue
+        if split_reference(a.row.references[key]) == split_reference(b.row.references[key]):
+            where = shared.shift(a.offset) if key == "labels" else shared
             yield (
                 f"The {a.row.role} volume {a.row.name!r} and the {b.row.role} volume "
-                f"{b.row.name!r} overlap in {(a.label_box & b.label_box).shift(a.offset)}, so "
+                f"{b.row.name!r} overlap in {where}, so "
                 "the scores will look better than they are."
             )

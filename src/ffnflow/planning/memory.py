@@ -56,6 +56,8 @@ def for_evaluation(run: Run, headers: Sequence[Header]) -> int:
     total = for_examples(headers)
     if run.task == "mask":
         return total + for_prediction(run.model, run.model.scoring_window(run.segmentation))
+    if run.task == "ffn" and run.trials:
+        return total + max((run.model.bytes_to_flood(one.label_box) for one in headers), default=0)
     if run.task == "affinity" and (settings := run.segmentation):  # one whole volume at a time
         per_voxel = run.model.bytes_to_segment(settings)
         total += per_voxel * max((header.label_box.voxels for header in headers), default=0)

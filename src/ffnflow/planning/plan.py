@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
+from ffnflow.io.skeletons import skeleton_files
 from ffnflow.planning import centres, chaining, memory, room
 from ffnflow.planning.headers import Header, example_name, read_header, warnings_about
 from ffnflow.planning.runs import resolve_run
@@ -18,7 +19,7 @@ from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.mask_networks import CustomMaskNetwork
 from ffnflow.settings.runs import Run
-from ffnflow.settings.stages import PredictionSettings, TileSettings
+from ffnflow.settings.segmentation import PredictionSettings, TileSettings
 from ffnflow.settings.volumes import Role
 
 
@@ -100,11 +101,17 @@ class Plan:
     def _plan_run(self, name: str) -> Path | None:
         """Returns the manifest of the run's coordinates, if it has any."""
         resolved = resolve_run(name, self.config, self._headers)
+        source = resolved.run.init_from or ""
+        if source in self.config.runs and self.config.flooding(source).candidates:
+            self.warnings.append(
+                f"Run {name!r} takes the `segmentation` of {source!r}, but not the candidate that "
+                "wins there. Give it candidates of its own."
+            )
         # Other jobs stand for these, so that a change to them reruns only what it affects.
         only_predicting = set(PredictionSettings.model_fields) - set(TileSettings.model_fields)
         elsewhere = {"coordinates": True, "segmentation": only_predicting, "sampling": {"volumes"}}
         run = type(resolved.run).model_validate(resolved.run.changed(elsewhere))
-        self._plan_evaluation(name, run, resolved.initial_model if run.task == "affinity" else None)
+        self._plan_evaluation(name, run, resolved.initial_model)
         if resolved.run.task == "mask":
             self._plan_predictions(name, resolved.run)
         if resolved.initial_model and not run.steps:
@@ -145,26 +152,34 @@ class Plan:
 
     def _plan_evaluation(self, name: str, run: Run, initial_model: Path | None) -> None:
         files, held_out = layout.RunFiles(name), self._volumes(name, "validation", "test")
+        labelled = [header for header in held_out if header.row.labels]
         inputs, fields = (
-            self._patches(name, run, held_out)
+            self._patches(name, run, labelled)
             if run.task == "ffn"
-            else self._tiles(name, run, held_out)
+            else self._tiles(name, run, labelled)
         )
         settings, seed = self.config.evaluation, self.config.random_seed
         # Validation during training reads the statistics too, and training waits for this job.
         statistics = [layout.statistics(header.row.name) for header in held_out]
         choose = jobs.HeldOutJob(label=name, patches=settings.patches, seed=seed, **fields)
         self._add(choose, inputs, waits_for=statistics)
-        self._add(
-            jobs.EvaluateJob(
-                label=name,
-                run=run,
-                initial_model=initial_model,
-                **settings.model_dump(exclude={"patches"}),
-            ),
-            [files.training, files.held_out, *statistics],
-            data_bytes=memory.for_evaluation(run, held_out),
-        )
+        inputs = [files.training, files.held_out, *statistics]
+        fields = settings.model_dump(exclude={"patches", "choose_by"})
+        if self.config.segments(name):
+            rows = [header.row for header in held_out]
+            skeletons = {row.name: row.skeletons for row in rows if row.skeletons}
+            inputs += [file for one in skeletons.values() for file in skeleton_files(one)]
+            fields |= {
+                "segmented": {
+                    role: [row.name for row in rows if row.role == role]
+                    for role in sorted({row.role for row in rows})
+                },
+                "skeletons": skeletons,
+                "choose_by": settings.choose_by,
+                "initial_model": initial_model,
+            }
+        evaluate = jobs.EvaluateJob(label=name, run=run, **fields)
+        self._add(evaluate, inputs, data_bytes=memory.for_evaluation(run, held_out))
 
     def _patches(
         self, name: str, run: FfnRun, held_out: Sequence[Header]
@@ -227,6 +242,7 @@ class Plan:
             settings=config.report,
             manifests=manifests,
             roles={header.row.name: header.row.role for header in self._labelled},
+            skeletons={row.name: row.skeletons for row in config.volumes if row.skeletons},
             volumes={run: [row.name for row in config.volumes_of(run)] for run in manifests},
             sections=config.changed(
                 {

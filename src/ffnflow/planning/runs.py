@@ -23,11 +23,11 @@ from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import explained
 from ffnflow.settings.config import Config
 from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork
-from ffnflow.settings.ffn import FfnRun, default_fov
+from ffnflow.settings.ffn import FfnRun, default_fov, flood_problems
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.networks import CustomNetwork, TracerNetwork
 from ffnflow.settings.runs import Run
-from ffnflow.settings.stages import AgglomerationSettings, PredictionSettings
+from ffnflow.settings.segmentation import AgglomerationSettings, FloodTrials, PredictionSettings
 
 _SMALLEST_OUTPUT = {"ssim": 11, "ms_ssim": 13}  # their filters have to fit
 
@@ -60,7 +60,7 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Res
     used = [row for row in config.volumes_of(name) if run.steps or row.role != "train"]
     voxel_sizes = {row.name: headers[row.name].voxel_size for row in used if row.role == "train"}
     if run.task == "ffn":
-        run = _with_fov(name, run, voxel_sizes.values())
+        run = _with_flooding(_with_fov(name, run, voxel_sizes.values()), config.flooding(name))
     else:
         run = _with_sizes(run, config, voxel_sizes.values())
     found = list(problems(run, voxel_sizes))
@@ -83,6 +83,13 @@ def _with_fov(name: str, run: FfnRun, voxel_sizes: Iterable[VoxelSize | None]) -
             f"values ({', '.join(str(list(fov)) for fov in sorted(fovs))}). Choose one."
         )
     return run.with_fov(run.model.fov or fovs.pop())
+
+
+def _with_flooding(run: FfnRun, given: FloodTrials) -> FfnRun:
+    """The run's own section may by now hold the settings of the model that it starts from."""
+    inherited = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
+    settings = FloodTrials(**inherited | given.model_dump(exclude_unset=True)).completed()
+    return run.model_copy(update={"segmentation": settings if settings.changed() else None})
 
 
 def _with_sizes(
@@ -109,6 +116,8 @@ def _inherit(name: str, run: Run, source: Run | ModelCard, config: Config) -> Ru
             )
     if source.task == "ffn":
         given["sampling"] = source.thresholds.model_dump() | given.get("sampling", {})
+        not_inherited = {"threshold", "evaluate", "candidates"}
+        given["segmentation"] = source.segmentation and source.segmentation.changed(not_inherited)
     elif source.task == "mask":
         loss = source.loss if isinstance(source, MaskCard) else source.loss_name
         given["loss"] = {"name": loss} | given.get("loss", {})
@@ -150,6 +159,8 @@ def problems(run: Run, voxel_sizes: Mapping[str, VoxelSize | None]) -> Iterator[
 
 def _ffn_problems(run: FfnRun) -> Iterator[str]:
     yield from _geometry_problems(run)
+    for settings in run.trials or filter(None, [run.segmentation]):
+        yield from flood_problems(settings, run.thresholds, run.model)
     model, loss, output = run.model, run.loss.name, run.geometry.output_fov
     if isinstance(model, TracerNetwork):
         if run.geometry.fov[0] != 1:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from ffnflow.report.results import RunResult
+from ffnflow.report.results import DICE, F1, RUN_LENGTH, VOI, RunResult
 
 
 def _uri(png: io.BytesIO) -> str:
@@ -63,25 +63,56 @@ def _draw_run(axes: Axes, run: RunResult, key: str, colour: str) -> Line2D:
         axes.plot(during.step, during[key], "--", color=colour, linewidth=1)
     if tried := {row["step"]: row["scores"][key] for row in run.sweep if key in row["scores"]}:
         axes.plot(*zip(*tried.items(), strict=True), "o", color=colour, mfc="white", clip_on=False)
-        if key.startswith(run.headline[1]):
-            axes.axhline(run.sweep[0]["scores"][run.headline[2]], color=colour, linestyle=":")
+        for kind in (F1, DICE, VOI):
+            if key.startswith(kind.key):
+                axes.axhline(run.sweep[0]["scores"][kind.baseline], color=colour, linestyle=":")
     return line
 
 
 def threshold_curves(run: RunResult) -> str:
-    """For an affinity run."""
     figure = Figure((10.5, 3.3), layout="constrained")
     keys = {"voi": "VOI", "voi_split": "VOI split", "voi_merge": "VOI merge"}
-    of_voi, of_rand = figure.subplots(1, 2)
+    others = {"adapted_rand_error": "Adapted Rand error", RUN_LENGTH.key: RUN_LENGTH.name}
+    of_voi, *of_others = figure.subplots(1, 3)
     for (role, result), style in zip(run.roles.items(), ("-", "--"), strict=False):
-        curve = pd.DataFrame(result["curve"])
+        curve = pd.DataFrame(result["curve"], columns=["threshold", *keys, *others])
         for number, (key, name) in enumerate(keys.items()):
             of_voi.plot(curve.threshold, curve[key], f"C{number}{style}", label=f"{name}, {role}")
-        of_rand.plot(curve.threshold, curve.adapted_rand_error, f"C0{style}")
-    for axes, title in ((of_voi, "VOI (bits)"), (of_rand, "Adapted Rand error")):
+        for axes, key in zip(of_others, others, strict=True):
+            axes.plot(curve.threshold, curve[key], f"C0{style}")
+    for axes, title in zip(figure.axes, ("VOI (bits)", *others.values()), strict=True):
         axes.axvline(result["scores"]["threshold"], color="grey", linestyle=":")
         axes.set(title=title, xlabel="threshold", xlim=(0, 1), ylim=(0, None))
     figure.legend(loc="outside right upper", frameon=False)
+    return _render(figure)
+
+
+def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
+    """For runs that segmented the same volumes."""
+    figure = Figure((10.5, 3.3), layout="constrained")
+    of_training, of_inference, of_sizes = figure.subplots(1, 3)
+    kind, handles = VOI if VOI.key in runs[0].scores(role) else RUN_LENGTH, []
+    for number, run in enumerate(runs):
+        result, style = run.roles[role], {"color": f"C{number % 10}", "clip_on": False}
+        style["marker"] = "o" if run.task == "ffn" else "s"
+        score, counts = result["scores"].get(kind.key, np.nan), result["counts"]
+        if run.training.steps:  # what an adopted model cost is unknown
+            of_training.plot(run.training.seconds * run.training.run.workers / 60, score, **style)
+        cost = 1e6 * counts["inference_seconds"] / counts["inference_voxels"]
+        handles += of_inference.plot(cost, score, **style)
+        sizes = pd.DataFrame(result["sizes"], columns=["least_voxels", "recall"])
+        of_sizes.plot([f"{size:,}" for size in sizes.least_voxels], sizes.recall, **style)
+    top = 1.15 * of_inference.dataLim.y1 or 1
+    for axes, title, unit in (
+        (of_training, "training", "minutes × workers"),
+        (of_inference, "inference", "seconds for a million voxels"),
+    ):
+        right = 1.15 * max(axes.dataLim.x1, 0) or 1
+        axes.set(title=f"{kind.name} and {title}", xlabel=unit, xlim=(0, right), ylim=(0, top))
+    of_sizes.set(title="Recall by object size", xlabel="voxels, at least", ylim=(0, 1))
+    of_sizes.tick_params("x", labelsize="small")
+    names = [run.name for run in runs]
+    figure.legend(handles, names, loc="outside upper center", ncols=6, frameon=False)
     return _render(figure)
 
 

@@ -13,7 +13,7 @@ import yaml
 
 from ffnflow.metrics.overlays import colour
 from ffnflow.report import figures
-from ffnflow.report.results import RunResult
+from ffnflow.report.results import DICE, F1, VOI, RunResult
 from ffnflow.report.verdict import judge
 from ffnflow.settings.stages import ReportSettings
 
@@ -35,24 +35,48 @@ def _cell(value: Any, column: str) -> str:
         return "–"
     if column.endswith("seconds"):
         return f"{value:.1f} s" if value < 100 else str(timedelta(seconds=round(value)))
-    return f"{value:.3f}" if isinstance(value, float) and column != "peak_mb" else f"{value:,.0f}"
+    is_whole = not isinstance(value, float) or column in ("peak_mb", "run_length_nm")
+    return f"{value:,.0f}" if is_whole else f"{value:.3f}"
+
+
+def _pictured(run: RunResult, role: str, listing: str) -> list[dict[str, Any]]:
+    """The entries of one of a result's lists. Those in the middle of a long one have no picture."""
+    return [
+        entry | {"pixels": run.pictures.get(f"{role}/{listing}/{place}", ())}
+        for place, entry in enumerate(run.roles[role].get(listing, ()))
+    ]
 
 
 def _galleries(run: RunResult, count: int) -> list[dict[str, Any]]:
-    """The best and worst patches of the first held-out role."""
+    """The best and worst patches and slices of the first held-out role."""
     if (role := run.main_role) is None or not count:
         return []
-    patches = run.roles[role]["patches"]
-    places = range(len(patches))
+    return [
+        {"title": f"{title} {listing} on {role}", "style": style, "score": score, "entries": shown}
+        for listing, style, score in (
+            ("slices", "slices", VOI),
+            ("patches", run.task, DICE if run.task == "mask" else F1),
+        )
+        if (entries := _pictured(run, role, listing))
+        for title, shown in (("best", entries[:count]), ("worst", entries[::-1][:count]))
+    ]
+
+
+def _comparisons(runs: Sequence[RunResult]) -> list[dict[str, Any]]:
+    """Runs compare only on the same volumes, and 2-D ones only with each other."""
+    groups: dict[tuple[str, ...], list[RunResult]] = {}
+    for run in runs:
+        for role, result in run.roles.items() if run.segments else ():
+            title = f"{role}, by sections" if result["scores"]["sections_alone"] else role
+            groups.setdefault((role, title, *sorted(result["volumes"])), []).append(run)
     return [
         {
-            "title": f"{title} on {role}",
-            "patches": [
-                {**patches[i], "panels": list(map(figures.panel, run.pictures[f"{role}/{i}"]))}
-                for i in chosen
-            ],
+            "role": role,
+            "title": f"On {title}: {', '.join(volumes)}",
+            "runs": [run.name for run in group],
+            "picture": figures.accuracy_and_cost(group, role),
         }
-        for title, chosen in (("best", places[:count]), ("worst", places[::-1][:count]))
+        for (role, title, *volumes), group in groups.items()
     ]
 
 
@@ -75,7 +99,8 @@ def render(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters["cell"] = _cell
+    environment.filters |= {"cell": _cell, "panel": figures.panel}
+    environment.tests["given"] = pd.notna
     return environment.get_template("report.html.jinja").render(
         title=settings.title,
         runs=runs,
@@ -85,8 +110,12 @@ def render(
         curves=[figures.learning_curves(group) for group in by_task.values()],
         thresholds={
             run.name: figures.threshold_curves(run)
-            for run in by_task.get("affinity", [])
-            if run.roles
+            for run in runs
+            if "threshold" in run.scores(run.main_role or "")
+        },
+        comparisons=_comparisons(runs),
+        mistakes={
+            run.name: _pictured(run, str(run.main_role), "mistakes") for run in runs if run.segments
         },
         colour=lambda c: "rgb({} {} {})".format(*colour(c)) if c else "transparent",
         galleries={run.name: _galleries(run, settings.patches) for run in runs},

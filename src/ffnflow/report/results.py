@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,18 @@ from ffnflow.io.documents import Arrays, read_archive, read_json
 from ffnflow.io.manifest import Manifest
 from ffnflow.io.training import Training
 from ffnflow.metrics.classes import CLASS_SCORES, confusion_matrix
+
+
+class Headline(NamedTuple):
+    name: str
+    key: str
+    baseline: str | None  # the key of the trivial answer's score, unless that is always 0
+
+
+F1 = Headline("F1", "f1", "baseline_f1")
+DICE = Headline("Mean Dice", "mean_dice", "baseline_dice")
+VOI = Headline("VOI", "voi", "baseline_voi")
+RUN_LENGTH = Headline("Normalised run length", "normalised_run_length", None)
 
 
 @dataclass(frozen=True)
@@ -24,7 +36,7 @@ class RunResult:
     step: int  # of the checkpoint that became the model
     sweep: list[dict[str, Any]]  # each checkpoint tried on validation
     roles: dict[str, dict[str, Any]]
-    pictures: Arrays  # by "role/place", best first
+    pictures: Arrays  # such as "validation/patches/0", which is the best
 
     @staticmethod
     def read(name: str, manifest: Path | None) -> "RunResult":
@@ -51,13 +63,15 @@ class RunResult:
         return next(iter(self.roles), None)
 
     @property
-    def headline(self) -> tuple[str, str, str]:
-        """The name of the score that the run is judged by, its key, and its baseline's."""
-        if self.task == "mask":
-            return "Mean Dice", "mean_dice", "baseline_dice"
-        if self.task == "affinity":
-            return "VOI", "voi", "baseline_voi"
-        return "F1", "f1", "baseline_f1"
+    def segments(self) -> bool:
+        """Whether it was scored on whole segmentations."""
+        return any("mistakes" in result for result in self.roles.values())
+
+    @property
+    def headline(self) -> Headline:
+        """What the run is judged by."""
+        scores = self.scores(self.main_role or "")
+        return next((one for one in (VOI, RUN_LENGTH, DICE) if one.key in scores), F1)
 
     def confusion(self, role: str) -> np.ndarray:
         """For a mask run."""

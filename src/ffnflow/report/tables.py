@@ -1,10 +1,12 @@
 """The result tables. Each is written as CSV, and most appear in the report."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import yaml
 
 from ffnflow import layout
 from ffnflow.io.outcomes import Outcome
@@ -14,12 +16,28 @@ from ffnflow.report.results import RunResult
 
 def _figures(result: Mapping[str, Any]) -> dict[str, float]:
     counts = {key: count for key, count in result["counts"].items() if not is_cell(key)}
-    return {**result["scores"], **counts}
+    figures = {**result["scores"], **counts}
+    if "coverage" in figures:
+        figures["unsegmented"] = 1 - figures["coverage"]
+    if "inference_seconds" in figures:
+        figures["seconds_per_megavoxel"] = (
+            1e6 * figures["inference_seconds"] / figures["inference_voxels"]
+        )
+    return figures
+
+
+def _position(place: Mapping[str, Any]) -> dict[str, Any]:
+    return {"volume": place["volume"], **dict(zip("zyx", place["center"], strict=True))}
+
+
+def _as_text(settings: Mapping[str, Any]) -> str:
+    """As it would be typed in a config."""
+    return yaml.safe_dump(settings, default_flow_style=True, width=math.inf).strip()
 
 
 def _table(rows: Iterable[Mapping[str, Any]], *first: str) -> pd.DataFrame:
-    """`first` are the headings that even an empty table has."""
-    return pd.DataFrame(rows := list(rows), columns=None if rows else list(first))
+    """`first` are the headings that even an empty table has. Counts stay whole beside gaps."""
+    return pd.DataFrame(rows := list(rows), columns=None if rows else list(first), dtype=object)
 
 
 def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
@@ -71,11 +89,9 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
         ),
         "patches": _table(
             (
-                {"run": run.name, "role": role, "volume": patch["volume"]}
-                | dict(zip("zyx", patch["center"], strict=True))
-                | _figures(patch)
+                {"run": run.name, "role": role, **_position(patch), **_figures(patch)}
                 for run, role, result in roles
-                for patch in result["patches"]
+                for patch in (*result.get("patches", ()), *result.get("slices", ()))
             ),
             "run",
             "volume",
@@ -104,6 +120,38 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
             ),
             "run",
             "threshold",
+        ),
+        "candidates": _table(
+            (
+                {"run": run.name, "step": row["step"], "settings": _as_text(trial["settings"])}
+                | _figures(trial | {"counts": {}})
+                for run in runs
+                for row in run.sweep
+                for trial in row.get("trials", ())
+                if len(row["trials"]) > 1
+            ),
+            "run",
+            "settings",
+        ),
+        "object_sizes": _table(
+            (
+                {"run": run.name, "role": role, **row}
+                for run, role, result in roles
+                for row in result.get("sizes", ())
+            ),
+            "run",
+            "least_voxels",
+        ),
+        "mistakes": _table(
+            (
+                {"run": run.name, "role": role, "kind": one["kind"], "bits": one["bits"]}
+                | _position(one)
+                | {key: " ".join(map(str, one[key])) for key in ("objects", "segments")}
+                for run, role, result in roles
+                for one in result.get("mistakes", ())
+            ),
+            "run",
+            "kind",
         ),
         "class_scores": _table(
             (row for run, role in masks for row in _class_rows(run, role)), "run", "class"

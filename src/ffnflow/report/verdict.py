@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ffnflow.report.results import RunResult
+from ffnflow.io.segmentations import describe_filters
+from ffnflow.report.results import DICE, F1, RUN_LENGTH, VOI, RunResult
 
 _CLEAR_MARGIN = 0.1  # of the headline score over its baseline
 _CLEAR_VOI_SHARE = 0.5  # of the baseline's VOI
@@ -23,12 +24,25 @@ def judge(run: RunResult) -> Verdict:
     if role is None:
         advice = "Add a volume with `role: validation` to learn how good the model is."
         return Verdict("unknown", "Not scored", [advice, *details])
-    scores = run.scores(role)
-    score, baseline = (scores[key] for key in run.headline[1:])
-    describe = {"ffn": _ffn_figures, "mask": _mask_figures, "affinity": _segment_figures}
-    figures = describe[run.task](run, role)
+    scores, counts, headline = run.scores(role), run.roles[role]["counts"], run.headline
+    if run.segments and not counts["segments"]:
+        advice = "Lower `segmentation.move_threshold` or `min_segment_size`, or train for longer."
+        causes = [describe_filters(counts), advice] if run.task == "ffn" else ["All is excluded."]
+        return Verdict("bad", "The segmentation is empty", [*causes, *details])
+    score, baseline = scores[headline.key], scores.get(headline.baseline or "", 0)
+    figures, *others = (
+        describe(run, role)
+        for kind, describe in (
+            (VOI, _segment_figures),
+            (RUN_LENGTH, _skeleton_figures),
+            (DICE, _mask_figures),
+            (F1, _ffn_figures),
+        )
+        if kind.key in scores
+    )
+    details = [*others, *[describe_filters(counts)] * ("seeds" in counts), *details]
     gain, clear = score - baseline, _CLEAR_MARGIN
-    if run.task == "affinity":  # lower is better, and the baseline is very poor
+    if headline == VOI:  # lower is better, and the baseline is very poor
         gain, clear = -gain, _CLEAR_VOI_SHARE * baseline
     if gain > 1e-9:
         grade, how = ("good", "Clearly") if gain >= clear else ("weak", "Barely")
@@ -37,11 +51,11 @@ def judge(run: RunResult) -> Verdict:
         return Verdict("bad", "No better than the trivial baseline", [figures, *details])
     advice = (
         "It finds the objects, but is not yet sure of them. Train for more steps."
-        if scores.get("f1_at_half", 0) > baseline
+        if headline == F1 and scores["f1_at_half"] > baseline
         else "Train for more steps. If the loss does not fall, check that the labels fit the image."
     )
-    headline = "No better than the trivial baseline: undertrained"
-    return Verdict("bad", headline, [figures, advice, *details])
+    title = "No better than the trivial baseline: undertrained"
+    return Verdict("bad", title, [figures, advice, *details])
 
 
 def _ffn_figures(run: RunResult, role: str) -> str:
@@ -67,14 +81,24 @@ def _mask_figures(run: RunResult, role: str) -> str:
 
 def _segment_figures(run: RunResult, role: str) -> str:
     scores = run.scores(role)
+    threshold = f", at the threshold {scores['threshold']:g}" if "threshold" in scores else ""
+    alone = " Each section is scored alone, so these do not compare with a 3-D run's."
     return (
         f"On {role}, VOI is {scores['voi']:.2f} bits: {scores['voi_split']:.2f} of splits and "
         f"{scores['voi_merge']:.2f} of merges. One segment for all would score "
         f"{scores['baseline_voi']:.2f}, and 0 is perfect. The adapted Rand error is "
-        f"{scores['adapted_rand_error']:.2f}, with {scores['coverage']:.0%} of voxels segmented, "
-        f"at the threshold {scores['threshold']:g}."
-    ) + " Each section is scored alone, so these do not compare with a 3-D run's." * bool(
-        scores["sections_alone"]
+        f"{scores['adapted_rand_error']:.2f}, with {scores['coverage']:.0%} of voxels "
+        f"segmented{threshold}.{alone * bool(scores['sections_alone'])}"
+    )
+
+
+def _skeleton_figures(run: RunResult, role: str) -> str:
+    scores = run.scores(role)
+    return (
+        f"On {role}, the expected run length is {scores['run_length_nm']:,.0f} nm, "
+        f"{scores['normalised_run_length']:.0%} of a perfect segmentation's. "
+        f"{scores['edge_accuracy']:.0%} of the skeletons' edges are correct, and "
+        f"{scores['merging_segments']:,} segments merge skeletons."
     )
 
 

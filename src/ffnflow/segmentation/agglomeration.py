@@ -20,6 +20,14 @@ def agglomerate(
     return FragmentGraph(fragments, edges, sums, counts, *_merge_by_mean(edges, sums, counts))
 
 
+def graph_of_pairs(fragments: np.ndarray, pairs: np.ndarray, scores: np.ndarray) -> FragmentGraph:
+    """Each pair was judged on its own, so each one above a threshold merges. 0 never does."""
+    edges = pairs.astype(np.uint32)
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
+    counts = np.ones(len(edges), int)
+    return FragmentGraph(fragments, edges, scores, counts, edges[order], scores[order])
+
+
 def lookup_table(graph: FragmentGraph, threshold: float) -> np.ndarray:
     """Each fragment's segment, after the merges that scored above `threshold`. 0 stays 0."""
     size, merged = int(graph.fragments.max()) + 1, graph.merges[graph.merge_scores > threshold]

@@ -1,4 +1,4 @@
-"""The nearest segment of unsegmented voxels, in a volume that is read block by block."""
+"""The nearest segment of unsegmented voxels."""
 
 import functools
 
@@ -9,7 +9,19 @@ from ffnflow.geometry import Box, Vec3, VoxelSize
 from ffnflow.io.volumes import Reader
 
 
+def fill(segments: np.ndarray, voxel_size: VoxelSize) -> tuple[np.ndarray, np.ndarray]:
+    """Each voxel's nearest segment, and its distance in nm."""
+    if not segments.any():
+        return segments, np.full(segments.shape, np.inf, np.float32)
+    distance, nearest = ndimage.distance_transform_edt(
+        segments == 0, voxel_size, return_indices=True
+    )
+    return segments[tuple(nearest)], distance.astype(np.float32)
+
+
 class NearestSegment:
+    """For a volume that is read block by block."""
+
     def __init__(self, read: Reader, bounds: Box, block: Vec3, voxel_size: VoxelSize) -> None:
         self._read, self._blocks, self._size = read, list(bounds.blocks(block)), voxel_size
         self._firsts = np.array([box.start for box in self._blocks])

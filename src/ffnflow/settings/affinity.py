@@ -9,7 +9,7 @@ from ffnflow.geometry import AffinityGeometry, add
 from ffnflow.settings.affinity_networks import AffinityUNet, AnyAffinityNetwork
 from ffnflow.settings.augment import Augment
 from ffnflow.settings.base import Extent, Name, Settings, Share
-from ffnflow.settings.stages import AgglomerationSettings
+from ffnflow.settings.segmentation import AgglomerationSettings
 from ffnflow.settings.training import OptimizerSettings, RecordSettings, RunSettings, Sampling
 
 _UNLIMITED = 10**6  # voxels, beyond any window

@@ -18,7 +18,7 @@ from ffnflow.errors import suggest
 from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections, vec3
 from ffnflow.settings.base import OddSize, Point, Settings, Size
 from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork, DenseNetwork
-from ffnflow.settings.stages import AgglomerationSettings
+from ffnflow.settings.segmentation import AgglomerationSettings
 from ffnflow.settings.unets import UNetLayout
 
 NEAREST = ((-1, 0, 0), (0, -1, 0), (0, 0, -1))

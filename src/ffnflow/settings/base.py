@@ -100,6 +100,7 @@ def _check_name(name: str) -> str:
 Listed = BeforeValidator(_as_list)
 Triple = BeforeValidator(_as_triple)
 Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(gt=0, lt=1)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Point = Annotated[tuple[int, int, int], Triple]
 Extent = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], Triple]

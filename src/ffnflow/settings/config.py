@@ -11,12 +11,12 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from ffnflow.errors import UserError, suggest
 from ffnflow.settings.base import Name, Settings, explained
 from ffnflow.settings.runs import AnyRun
+from ffnflow.settings.segmentation import FloodTrials, SegmentationSettings
 from ffnflow.settings.stages import (
     CoordinateSettings,
     EvaluationSettings,
     PartitionSettings,
     ReportSettings,
-    SegmentationSettings,
 )
 from ffnflow.settings.volumes import Role, VolumeRow
 
@@ -79,8 +79,19 @@ class Config(Settings):
                 )
             if run.task != "mask" and not (run.steps or roles - {"train"}):
                 raise ValueError(f"runs.{name} only evaluates, so add a validation or test volume")
-            if run.records.validation_steps and "validation" not in roles:
-                raise ValueError(f"runs.{name}.records.validation_steps needs a validation volume")
+            dense = {row.role for row in self.volumes_of(name) if row.labels}
+            if run.records.validation_steps and "validation" not in dense:
+                raise ValueError(
+                    f"runs.{name}.records.validation_steps needs a validation volume with labels"
+                )
+            if len(self.flooding(name).candidates) > 1 and "validation" not in roles:
+                raise ValueError(f"runs.{name}: segmentation.candidates need a validation volume")
+        users = [name for name in self.runs if self.segments(name)]
+        if (traced := next((row for row in self.volumes if row.skeletons), None)) and not users:
+            raise ValueError(
+                f"volumes: {traced.name!r} has skeletons, but no run makes a segmentation to score "
+                "with them. For an FFN, add `segmentation: {evaluate: true}`"
+            )
         for key in ("ids", "exclusion_spheres"):
             for name in getattr(self.partitions, key).keys() - labelled:
                 advice = suggest(name, labelled)
@@ -91,9 +102,23 @@ class Config(Settings):
         """Sorted by name, so that the order of the rows changes no result."""
         return sorted((row for row in self.volumes if row.role in roles), key=lambda row: row.name)
 
+    def flooding(self, name: str) -> FloodTrials:
+        """An FFN run's `segmentation`, with only those keys set that the config gives."""
+        if (run := self.runs[name]).task != "ffn":
+            return FloodTrials()
+        keys = set(FloodTrials.model_fields) - {"threshold"}  # that one is a mean affinity
+        own = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
+        return FloodTrials(**self.segmentation.model_dump(include=keys, exclude_unset=True) | own)
+
+    def segments(self, name: str) -> bool:
+        """Whether a run is scored on whole segmentations."""
+        return self.runs[name].task == "affinity" or bool(self.flooding(name).trials)
+
     def volumes_of(self, name: str) -> list[VolumeRow]:
         """Those that a run trains and is scored on."""
         run, rows = self.runs[name], self.with_role("train", "validation", "test")
+        if not self.segments(name):
+            rows = [row for row in rows if row.labels]
         if run.sampling.volumes:
             return [row for row in rows if row.name in run.sampling.volumes]
         of_classes = run.task == "mask"

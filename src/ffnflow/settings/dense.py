@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from ffnflow.geometry import Vec3, Window, round_up, vec3
 from ffnflow.settings.base import Settings, Size
 from ffnflow.settings.networks import ImportPath
-from ffnflow.settings.stages import TileSettings
+from ffnflow.settings.segmentation import TileSettings
 from ffnflow.settings.unets import UNetLayout
 
 

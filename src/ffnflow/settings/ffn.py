@@ -1,21 +1,21 @@
 """The settings of a run with `task: ffn`."""
 
-from typing import Annotated, Literal, Self
+import operator
+from collections.abc import Iterator
+from typing import Literal, Self
 
 from pydantic import (
-    Field,
     PositiveInt,
     model_validator,
 )
 
 from ffnflow.geometry import FfnGeometry, Vec3, VoxelSize, vec3
 from ffnflow.settings.augment import Augment
-from ffnflow.settings.base import Settings
+from ffnflow.settings.base import Probability, Settings
 from ffnflow.settings.losses import LossSettings
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork
+from ffnflow.settings.segmentation import FloodSettings, FloodTrials
 from ffnflow.settings.training import RunSettings, Sampling
-
-Probability = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Thresholds(Settings):
@@ -49,6 +49,23 @@ class FfnSampling(Thresholds, Sampling):
         return self
 
 
+def flood_problems(
+    settings: FloodSettings, thresholds: Thresholds, model: AnyNetwork
+) -> Iterator[str]:
+    low, high = thresholds.pad_value, thresholds.init_activation
+    if settings.move_threshold and not low < settings.move_threshold <= high:
+        yield (
+            f"segmentation.move_threshold: found {settings.move_threshold}; it must be above the "
+            f"model's pad_value ({low}) and at most its init_activation ({high})."
+        )
+    least = list(FfnRun(model=model).geometry.radius)
+    if settings.regrow_radius and any(map(operator.lt, settings.regrow_radius, least)):
+        yield (
+            f"segmentation.regrow_radius: found {list(settings.regrow_radius)}, in which the FOV "
+            f"cannot move. Use at least {least}."
+        )
+
+
 def default_fov(voxel_size: VoxelSize | None) -> Vec3:
     if voxel_size is None:
         return 33, 33, 33
@@ -63,6 +80,13 @@ class FfnRun(RunSettings):
     loss: LossSettings = LossSettings()
     sampling: FfnSampling = FfnSampling()
     augment: Augment = Augment()
+    segmentation: FloodTrials | None = None
+    """Keys of the top-level `segmentation` to override for this run."""
+
+    @property
+    def trials(self) -> tuple[FloodSettings, ...]:
+        """What evaluation segments with."""
+        return self.segmentation.trials if self.segmentation else ()
 
     def with_fov(self, fov: Vec3) -> Self:
         """Fill in the sizes that the config leaves to be derived."""

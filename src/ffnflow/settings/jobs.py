@@ -9,14 +9,9 @@ from ffnflow.geometry import Vec3
 from ffnflow.settings.base import Settings, canonical_json
 from ffnflow.settings.mask import SparseDraw
 from ffnflow.settings.runs import AnyRun
-from ffnflow.settings.stages import (
-    CoordinateRules,
-    PartitionRules,
-    PredictionSettings,
-    ReportSettings,
-    Sphere,
-)
-from ffnflow.settings.volumes import VolumeSource
+from ffnflow.settings.segmentation import PredictionSettings
+from ffnflow.settings.stages import CoordinateRules, PartitionRules, ReportSettings, Sphere
+from ffnflow.settings.volumes import SkeletonSource, VolumeSource
 
 
 class Job(Settings):
@@ -126,7 +121,11 @@ class EvaluateJob(Job):
     checkpoints: int
     max_step: int | None = None
     batch_size: int
-    initial_model: Path | None = None  # of an affinity run, for a threshold to fall back on
+    # For a run that segments:
+    segmented: dict[str, list[str]] = {}  # volumes, by role
+    skeletons: dict[str, SkeletonSource] = {}  # by volume
+    choose_by: str = "voi"
+    initial_model: Path | None = None  # for a threshold to fall back on
 
     def saved_work(self) -> Iterable[Path]:
         return layout.RunFiles(self.label).fragments.glob("*.h5")
@@ -151,6 +150,7 @@ class ReportJob(Job):
     settings: ReportSettings = ReportSettings()
     manifests: dict[str, Path | None]  # by run
     roles: dict[str, str]  # by volume
+    skeletons: dict[str, SkeletonSource] = {}  # by volume
     volumes: dict[str, list[str]]  # by run
     sections: dict[str, Any]  # the top-level settings that no output records
     labels: dict[str, list[str]]  # of the jobs of some rules, to find their time and memory

@@ -9,7 +9,7 @@ from ffnflow.geometry import MaskGeometry, Vec3
 from ffnflow.settings.augment import Augment, Elastic
 from ffnflow.settings.base import Extent, Listed, Settings
 from ffnflow.settings.mask_networks import AnyMaskNetwork, UNet
-from ffnflow.settings.stages import PredictionSettings
+from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.training import RunSettings, Sampling
 
 MaskLossName = Literal["softmax", "bce", "mse", "dice"]

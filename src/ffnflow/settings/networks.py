@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, PositiveInt, Tag
 
 from ffnflow.errors import suggest
+from ffnflow.geometry import Box, half
 from ffnflow.settings.base import Extent, OddSize, Settings
 
 Activation = Literal["relu", "leaky_relu"]
@@ -28,6 +29,13 @@ class Network(Settings):
     """Read each volume's `membrane` as a second channel of the image."""
     adaptive_norm: bool = False
     """In evaluation, batch norm uses each batch's own statistics in place of the stored ones."""
+
+    @property
+    def spans_sections(self) -> bool:
+        return not self.fov or self.fov[0] > 1
+
+    def bytes_to_flood(self, box: Box) -> int:
+        return 100 * box.grow(half(self.fov or (1, 1, 1))).voxels
 
 
 class BuiltInNetwork(Network):

@@ -10,7 +10,7 @@ from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import Settings
 from ffnflow.settings.config import Config
 from ffnflow.settings.mask import MaskRun
-from ffnflow.settings.stages import SegmentationSettings
+from ffnflow.settings.segmentation import SegmentationSettings
 
 _INTRODUCTION = """\
 # Config reference
@@ -45,8 +45,10 @@ def _section(settings: type[Settings], path: str, seen: set[type], task: str = "
     )
     adds_keys = summary.startswith("It has the keys")
     is_variant = (network and network.is_required()) or adds_keys or settings in _TASKS
-    if network or adds_keys or settings is SegmentationSettings:
+    if network or adds_keys:
         yield f"{summary}\n"
+    if settings is SegmentationSettings:
+        return
     own = settings.__annotations__ or {"network", "arguments"}
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, field in settings.model_fields.items():

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from ffnflow.settings.base import Extent, Ids, Listed, Name, Point, Settings, Share, Size
+from ffnflow.settings.base import Extent, Ids, Listed, Name, Point, Settings
 
 DEFAULT_THRESHOLDS = (0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 MOST_PICTURES = 20
@@ -78,40 +78,9 @@ class EvaluationSettings(Settings):
     """Leave out checkpoints after this step."""
     batch_size: PositiveInt = 8
     """Patches in one pass of the network."""
-
-
-class TileSettings(Settings):
-    tile: Size | None = None
-    """What a U-Net predicts at a time. It sets the memory, and not the result. Default:
-    `label_size`, but at least 64 in y and x, or 16×256×256 for an output of one section."""
-    context: Extent | None = None
-    """The image read around a tile by a U-Net with `same` padding. Default: all that can affect
-    it. Less is faster, and may leave seams."""
-
-
-class PredictionSettings(TileSettings):
-    probabilities: bool = False
-    """Also write each class's probability."""
-    blank_variance: NonNegativeFloat | None = None
-    """Tiles whose grey values have at most this variance become class 0, without the network."""
-    ranks: PositiveInt = 1
-    """MPI ranks that share the tiles, one for each GPU. The result does not depend on it."""
-
-
-class AgglomerationSettings(TileSettings):
-    method: Literal["watershed", "mutex"] = "watershed"
-    """How [fragments](affinities.md#segmentation) are made of affinities."""
-    seed_radius: PositiveInt = 2
-    """For `watershed`: a seed is farthest from a boundary among the voxels this near."""
-    per_section: bool | None = None
-    """Keep each fragment to one section. Default: for thick sections."""
-    threshold: Share | None = None
-    """Fragments merge while their mean affinity is above this. Default: the best on validation,
-    or else 0.5."""
-
-
-class SegmentationSettings(AgglomerationSettings, PredictionSettings):
-    """`probabilities`, `blank_variance` and `ranks` are for masks; the last four for affinities."""
+    choose_by: Literal["voi", "run_length"] = "voi"
+    """What picks the checkpoint, candidate and threshold of a run that segments. The other
+    breaks ties. A volume with skeletons alone has no `voi`."""
 
 
 class ReportSettings(Settings):

@@ -34,6 +34,13 @@ class Exclusion(Settings):
     """The values that exclude a voxel. Default: all but 0."""
 
 
+class SkeletonSource(Settings):
+    path: str
+    """An [SWC or NML file](scores.md#skeletons), or a folder of them."""
+    unit: Literal["nm", "um", "voxel"] | None = None
+    """Of the positions. Default: nm for SWC, and the file's own scale for NML."""
+
+
 def _as_section(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
 
@@ -93,12 +100,17 @@ class VolumeRow(VolumeSource):
     role: Role
     """`validation` chooses the checkpoint; `test` is scored once; mask runs are applied to
     `predict`, which has no truth."""
+    skeletons: Annotated[SkeletonSource | None, BeforeValidator(_as_section)] = None
+    """Traced neurons of a validation or test volume, which then needs no `labels`. Give the path
+    alone, or the keys below. Default: made from the labels."""
 
     @model_validator(mode="after")
     def _needs_labels(self) -> Self:
-        if not self.labels and self.role != "predict":
+        if self.skeletons and self.role not in ("validation", "test"):
+            raise ValueError(f"skeletons score a validation or test volume, not a {self.role} one")
+        if not (self.labels or self.skeletons) and self.role != "predict":
             raise ValueError(f'a {self.role} volume needs labels, such as "truth.h5:labels"')
         return self
 
     def source(self, *without: str) -> VolumeSource:
-        return VolumeSource(**self.changed(exclude={"role", *without}))
+        return VolumeSource(**self.changed(exclude={"role", "skeletons", *without}))

@@ -1,13 +1,14 @@
 """Chooses a run's checkpoint on the validation volumes, saves it as the model, and tests it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ffnflow import layout
 from ffnflow.errors import UserError
 from ffnflow.io.checkpoints import Checkpoints, evenly_spaced, model_weights
 from ffnflow.io.documents import Arrays, below, prefixed, write_archive, write_json
-from ffnflow.io.models import AffinityCard, card_of, save_model
+from ffnflow.io.models import ModelCard, card_of, save_model
 from ffnflow.io.training import Training
 from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.settings.training import BackendSettings
@@ -26,19 +27,15 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
     files = layout.RunFiles(job.label)
     training = Training.read(files.training)
     claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
-    held_out = read_held_out(files.held_out, training.normalisation, job.run.model.membrane)
     card = card_of(job.run, training.voxel_size, training.normalisation, 0)
-    scorer: Scorer = (
-        SegmentScorer(card, held_out, files, job.initial_model)
-        if isinstance(card, AffinityCard)
-        else PatchScorer(card, held_out, create_task(job.run), job.batch_size)
-    )
+    scorer, held_out = _scorer(job, card)
 
     sweep, best, validates = [], None, "validation" in held_out
     for step, arrays in _checkpoints(training, job.checkpoints if validates else 1, job.max_step):
         found = scorer.assess("validation", arrays, None) if validates else None
         if found:
-            sweep.append({"step": step, **{key: found.result[key] for key in ("scores", "counts")}})
+            kept = found.result.keys() & {"scores", "counts", "trials"}
+            sweep.append({"step": step, **{key: found.result[key] for key in sorted(kept)}})
             _log(f"Step {step} on validation", scorer, found)
         if not (best and best[2] and found) or found.merit >= best[2].merit:
             best = step, arrays, found
@@ -57,6 +54,42 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
     write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
 
 
+def _scorer(job: EvaluateJob, card: ModelCard) -> tuple[Scorer, list[str]]:
+    """Also returns the roles that it scores."""
+    if card.task == "affinity":
+        return SegmentScorer(card, job), list(job.segmented)
+    path = layout.RunFiles(job.label).held_out
+    held_out = read_held_out(path, card.normalisation, card.model.membrane)
+    patches = PatchScorer(card, held_out, create_task(job.run), job.batch_size)
+    if card.task == "ffn" and job.segmented:
+        return _WithPatches(SegmentScorer(card, job), patches, set(held_out)), list(job.segmented)
+    return patches, list(held_out)
+
+
+class _WithPatches:
+    """An FFN that is chosen by its segmentations still has patch scores, where there are labels."""
+
+    def __init__(self, segments: Scorer, patches: Scorer, labelled_roles: set[str]) -> None:
+        self._segments, self._patches, self._labelled_roles = segments, patches, labelled_roles
+        self.headline: Sequence[str] = (*patches.headline, *segments.headline)
+
+    def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
+        whole = self._segments.assess(role, arrays, chosen)
+        if role not in self._labelled_roles:
+            return whole
+        local = self._patches.assess(role, arrays, chosen)
+        result = _merged(local.result, whole.result)
+        return Assessment(whole.merit + local.merit, result, whole.pictures | local.pictures)
+
+    def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
+        return self._segments.finish(arrays, chosen)
+
+
+def _merged(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+    """The two results share only sections, and no figure."""
+    return a | {key: _merged(a[key], value) if key in a else value for key, value in b.items()}
+
+
 def _checkpoints(
     training: Training, most: int, max_step: int | None
 ) -> Iterator[tuple[int, Arrays]]:
@@ -72,4 +105,5 @@ def _checkpoints(
 
 def _log(what: str, scorer: Scorer, assessment: Assessment) -> None:
     scores = assessment.result["scores"]
-    log.info(f"{what}: " + "  ".join(f"{key} {scores[key]:.3f}" for key in scorer.headline))
+    figures = (f"{key} {scores[key]:.3f}" for key in scorer.headline if key in scores)
+    log.info(f"{what}: {'  '.join(figures)}")

@@ -9,15 +9,15 @@ from ffnflow import layout
 from ffnflow.geometry import vec3
 from ffnflow.io.documents import Arrays, read_json
 from ffnflow.io.models import ModelCard, Normalisation
-from ffnflow.io.statistics import VolumeStatistics
+from ffnflow.io.statistics import NormalisedVolume, VolumeStatistics
 from ffnflow.training.examples import Examples
 
 
 @dataclass(frozen=True)
 class Assessment:
     merit: tuple[float, ...]  # orders checkpoints; higher is better
-    result: dict[str, Any]  # `scores` and `counts`, and the same for its `volumes` and `patches`
-    pictures: Arrays  # by the patch's place in that list, which has the best first
+    result: dict[str, Any]  # `scores` and `counts`, and the same for each of its `volumes`
+    pictures: Arrays  # by a list in the result and a place in that, such as "patches/0"
 
 
 class Scorer(Protocol):
@@ -30,17 +30,20 @@ class Scorer(Protocol):
         """The card to save with these weights."""
 
 
+def open_held_out(
+    name: str, normalisation: Normalisation, membrane: bool, volumes_open: int
+) -> NormalisedVolume:
+    statistics = VolumeStatistics.read(layout.statistics(name))
+    return statistics.seen_by(normalisation, membrane).open(volumes_open)
+
+
 def read_held_out(path: Path, normalisation: Normalisation, membrane: bool) -> dict[str, Examples]:
     """By role."""
     roles = read_json(path, "held-out centres")
     count = len({name for records in roles.values() for name, _ in records})
     examples = {}
     for role, records in roles.items():
-        volumes = {
-            name: VolumeStatistics.read(layout.statistics(name))
-            .seen_by(normalisation, membrane)
-            .open(count)
-            for name in sorted({name for name, _ in records})
-        }
+        names = sorted({name for name, _ in records})
+        volumes = {name: open_held_out(name, normalisation, membrane, count) for name in names}
         examples[role] = Examples(volumes, [(name, vec3(center)) for name, center in records])
     return examples

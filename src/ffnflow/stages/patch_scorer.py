@@ -62,7 +62,7 @@ def _describe(
             patches.append({**place, **_pooled(task, [example])})
     ranked = [example for example in ranked if example.pictures]
     pictures = {
-        str(rank): example.pictures["xy"]
+        f"patches/{rank}": example.pictures["xy"]
         for rank, example in enumerate(ranked)
         if rank < MOST_PICTURES or rank >= len(ranked) - MOST_PICTURES
     }

@@ -21,7 +21,7 @@ from ffnflow.io.predictions import CLASSES, PREDICTION, PROBABILITIES, GrowingPr
 from ffnflow.io.volumes import split_reference
 from ffnflow.models.mask import class_probabilities, classes_of
 from ffnflow.settings.jobs import PredictJob
-from ffnflow.settings.stages import PredictionSettings
+from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.training import BackendSettings
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.predictor import Image, Predictor, with_progress
@@ -93,7 +93,7 @@ def _work_through(
 ) -> int:
     """Returns how many tiles were written."""
     journal = uuid.uuid4().hex
-    for done, index in enumerate(with_progress(indices)):
+    for done, index in enumerate(with_progress(indices, "this rank's tile")):
         if stop():
             return done
         tile = tiles[index] & tiles.box

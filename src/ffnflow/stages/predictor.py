@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -13,15 +14,17 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, round_up, show, vec3
 from ffnflow.io.documents import Arrays
 from ffnflow.io.labelled import checked_box
-from ffnflow.io.models import DenseCard
+from ffnflow.io.models import DenseCard, ModelCard
 from ffnflow.io.volumes import open_volume
 from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
-from ffnflow.settings.stages import TileSettings
+from ffnflow.settings.segmentation import TileSettings
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tiling import Tiles, predict_tile
 
 log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
 
 _PROGRESS_SECONDS = 20
 _CACHE_BYTES = 64 << 20
@@ -31,7 +34,7 @@ _LEAST_TILE: Vec3 = (16, 1, 1)  # a tile becomes a file, and single sections wou
 class Image:
     """A volume's image as the model sees it."""
 
-    def __init__(self, source: VolumeSource, card: DenseCard) -> None:
+    def __init__(self, source: VolumeSource, card: ModelCard) -> None:
         self.volume = open_volume(source.image, _CACHE_BYTES)
         self.box = checked_box(source, self.volume)
         self.mean = card.normalisation.mean if source.mean is None else source.mean
@@ -47,6 +50,11 @@ class Image:
         image = (self.volume.read(box).astype(np.float32) - self.mean) / self.stddev
         if not np.isfinite(image).all():
             raise UserError(f"{self.volume.reference} holds NaN or infinite values in {box}.")
+        self.check_scale(image)
+        return image[..., None]
+
+    def check_scale(self, image: np.ndarray) -> None:
+        """Of normalised values."""
         if self._scale_is_in_doubt and abs(shift := float(image.mean())) > 20:
             self._scale_is_in_doubt = False
             log.warning(
@@ -54,7 +62,6 @@ class Image:
                 f"{self.mean + shift * self.stddev:g}, and the model learnt ones around "
                 f"{self.mean:g}. Give this volume its own mean and stddev."
             )
-        return image[..., None]
 
 
 class Predictor:
@@ -96,11 +103,11 @@ class Predictor:
         )
 
 
-def with_progress(tiles: Sequence[int]) -> Iterator[int]:
+def with_progress(items: Sequence[Item], noun: str) -> Iterator[Item]:
     started = logged = time.monotonic()
-    for done, tile in enumerate(tiles, 1):
-        yield tile
+    for done, item in enumerate(items, 1):
+        yield item
         if (now := time.monotonic()) > logged + _PROGRESS_SECONDS:
-            left = timedelta(seconds=round((now - started) * (len(tiles) / done - 1)))
-            log.info(f"tile {done}/{len(tiles)} of this rank  {left} left")
+            left = timedelta(seconds=round((now - started) * (len(items) / done - 1)))
+            log.info(f"{noun} {done}/{len(items)}  {left} left")
             logged = now

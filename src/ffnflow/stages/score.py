@@ -1,4 +1,4 @@
-"""`ffnflow score`: compares two label volumes, block by block."""
+"""`ffnflow score`: compares a segmentation with labels or skeletons, block by block."""
 
 import logging
 from collections.abc import Iterator
@@ -9,19 +9,23 @@ import numpy as np
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, negate, show, vec3
 from ffnflow.io.labelled import check_labels
+from ffnflow.io.skeletons import Frame, read_skeletons
 from ffnflow.io.volumes import Volume, open_volume
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
+from ffnflow.metrics.skeletons import count_edges, skeleton_scores
 from ffnflow.segmentation.filling import NearestSegment
+from ffnflow.settings.volumes import SkeletonSource
 
 log = logging.getLogger(__name__)
 
 Unsegmented = Literal["fill", "exclude", "segment"]
 
+_BLOCK = (128, 128, 128)
 _KEYS = ("voi_split", "voi_merge", "adapted_rand_error", "coverage")
 
 
 def score(
-    truth_path: str, path: str, unsegmented: Unsegmented, block: Vec3 = (128, 128, 128)
+    truth_path: str, path: str, unsegmented: Unsegmented, block: Vec3 = _BLOCK
 ) -> dict[str, float]:
     truth, segmentation = (check_labels(open_volume(one)) for one in (truth_path, path))
     shift = _place(segmentation, truth)
@@ -52,6 +56,25 @@ def score(
         table = Overlaps.total(filled()) if unsegmented == "fill" else plain.segmented()
     scores = segmentation_scores(table.counts()) | {"coverage": coverage}
     return {key: scores[key] for key in _KEYS}
+
+
+def score_skeletons(source: SkeletonSource, path: str, block: Vec3 = _BLOCK) -> dict[str, float]:
+    segmentation = check_labels(open_volume(path))
+    size, attributes = segmentation.voxel_size, segmentation.attributes
+    # One of our own segmentations may cover only a box of the image that was traced.
+    origin = vec3(attributes.get("image_origin", (0, 0, 0)))
+    z, y, x = np.subtract(segmentation.offset_nm or 0, np.multiply(origin, size or 0))
+    frame = Frame(Box.of_shape(attributes.get("image_shape", segmentation.shape)), size, (z, y, x))
+    skeletons = read_skeletons(source, frame, segmentation.box.shift(origin))
+    voxels, segments = skeletons.voxels, np.zeros(len(skeletons.owners), segmentation.dtype)
+    corners, which = np.unique(voxels // block * block, axis=0, return_inverse=True)
+    by_block = np.split(np.argsort(which), np.cumsum(np.bincount(which))[:-1])
+    for corner, nodes in zip(corners, by_block, strict=True):
+        box = Box.of_shape(block).shift(vec3(corner)) & segmentation.box
+        segments[nodes] = segmentation.read(box)[tuple((voxels[nodes] - corner).T)]
+    if not size:
+        log.warning(f"Warning: {path} states no voxel size, so lengths are in voxels.")
+    return skeleton_scores(count_edges(skeletons, segments, size or (1, 1, 1)))
 
 
 def _place(segmentation: Volume, truth: Volume) -> Vec3:

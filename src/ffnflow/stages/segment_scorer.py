@@ -1,156 +1,182 @@
-"""Judges an affinity model by its segmentations of whole held-out volumes."""
+"""Judges a model by its segmentations of whole held-out volumes."""
 
-import functools
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ffnflow import layout
-from ffnflow.geometry import Box, add, half
 from ffnflow.io.atomic import atomic_folder
 from ffnflow.io.documents import Arrays
-from ffnflow.io.models import AffinityCard, ModelCard, read_card
-from ffnflow.io.segmentations import SEGMENTATION
-from ffnflow.io.statistics import NormalisedVolume
+from ffnflow.io.models import ModelCard, SegmentingCard, read_card
+from ffnflow.io.segmentations import describe_filters
+from ffnflow.metrics import objects
 from ffnflow.metrics.counts import Counts
-from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
-from ffnflow.metrics.overlays import segment_overlays
-from ffnflow.segmentation.agglomeration import lookup_table
+from ffnflow.settings.base import Settings
+from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.settings.stages import MOST_PICTURES
-from ffnflow.stages.held_out import Assessment
-from ffnflow.stages.predictor import Image
-from ffnflow.stages.segmenting import Segmenter
-from ffnflow.training.examples import Examples
+from ffnflow.stages.held_out import Assessment, open_held_out
+from ffnflow.stages.segmented import Pictured, Segmented, Truth, scores_of
+from ffnflow.stages.segmenter import Segmenter
+from ffnflow.stages.segmenting import create_segmenter
+
+log = logging.getLogger(__name__)
 
 THRESHOLDS = [step / 50 for step in range(1, 51)]
-_UNCHOSEN = 0.5  # without a validation volume
-_PICTURE = (1, 256, 256)
+_MISTAKES = 10  # of each kind
 
 
-class _Segmented:
-    """One volume's fragments, and their overlaps with its truth."""
+@dataclass(frozen=True)
+class _Trial:
+    """One candidate's counts, by threshold and volume."""
 
-    def __init__(
-        self, volume: NormalisedVolume, card: AffinityCard, arrays: Arrays, files: layout.RunFiles
-    ) -> None:
-        self._volume, box = volume, volume.label_box
-        image, region = Image(volume.source, card), box.shift(volume.offset)
-        self.segmenter = Segmenter(card, arrays, image, region, volume.excluded(box))
-        self.stored = files.fragments / f"{self.segmenter.made_from[:16]}.h5"
-        self.graph = self.segmenter.graph(self.stored)
-        if not SEGMENTATION.made_from(self.stored):
-            self.segmenter.write(self.stored, self.graph, 1)
-        labels = volume.labels(box)
-        self._truth = labels * volume.known(box, labels)
-        self._spans_sections = card.model.spans_sections
+    index: int
+    counts: dict[float, dict[str, Counts]]
+    threshold: float
+    merit: tuple[float, ...]
 
-    @functools.cached_property
-    def _tables(self) -> list[Overlaps]:
-        """The sections of a 2-D stack have nothing to do with each other."""
-        tables = list(map(Overlaps.of, self._truth, self.graph.fragments))
-        return [Overlaps.total(tables)] if self._spans_sections else tables
-
-    def counts(self, threshold: float) -> Counts:
-        lookup = lookup_table(self.graph, threshold)
-        return sum((table.relabelled(lookup).counts() for table in self._tables), Counts())
-
-    def slices(self, threshold: float, most: int) -> list[tuple[dict[str, Any], np.ndarray]]:
-        """The middles of evenly spaced sections, each with its own scores and its picture."""
-        volume, box, found = self._volume, self._volume.label_box, []
-        lookup = lookup_table(self.graph, threshold)
-        _, y, x = add(box.start, half(box.shape))
-        labelled = np.flatnonzero(self._truth.any(axis=(1, 2))) + box.start[0]
-        for z in labelled[:: -(-len(labelled) // most)].tolist():
-            shown = Box.around((z, y, x), _PICTURE) & box
-            truth = self._truth[shown.slices_in(box)][0]
-            segments = lookup[self.graph.fragments[shown.slices_in(box)][0]]
-            place = {"volume": volume.source.name, "center": add((z, y, x), volume.offset)}
-            picture = segment_overlays(volume.channels(shown)[0, ..., 0], truth, segments)
-            if truth.any():
-                found.append(({**place, **_result(Overlaps.of(truth, segments).counts())}, picture))
-        return found
-
-
-def _result(counts: Counts) -> dict[str, Any]:
-    return {"scores": segmentation_scores(counts), "counts": {"voxels": counts["voxels"]}}
+    def scores(self, threshold: float) -> dict[str, float]:
+        return scores_of(sum(self.counts[threshold].values(), Counts()))
 
 
 class SegmentScorer:
-    """Graphs are kept for every checkpoint tried, so that a new threshold runs no network."""
+    """Every graph that is tried is kept, so that a new threshold or candidate repeats nothing."""
 
-    headline: Sequence[str] = ("voi_split", "voi_merge", "adapted_rand_error", "threshold")
+    headline: Sequence[str] = ("voi_split", "voi_merge", "normalised_run_length", "threshold")
 
-    def __init__(
-        self,
-        card: AffinityCard,
-        held_out: Mapping[str, Examples],
-        files: layout.RunFiles,
-        initial_model: Path | None,
-    ) -> None:
-        self._initial_model = initial_model
-        self._card, self._held_out, self._files = card, held_out, files
-        self._used: set[str] = set()
+    def __init__(self, card: SegmentingCard, job: EvaluateJob) -> None:
+        self._job, self._files, run = job, layout.RunFiles(job.label), job.run
+        candidates: Sequence[Settings] = run.trials if run.task == "ffn" else [card.segmentation]
+        self._cards = [card.model_copy(update={"segmentation": one}) for one in candidates]
+        count = sum(map(len, job.segmented.values()))
+        self._truths = {
+            role: {
+                name: Truth(
+                    open_held_out(name, card.normalisation, card.model.membrane, count),
+                    card,
+                    job.skeletons.get(name),
+                )
+                for name in names
+            }
+            for role, names in job.segmented.items()
+        }
+        self._used: set[Path] = set()
 
     def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
-        volumes = self._held_out[role].volumes
-        by_volume, curve = {}, dict.fromkeys(self._thresholds(chosen), Counts())
-        for name, volume in volumes.items():
-            segmented = self._segment(volume, arrays)
-            by_volume[name] = {threshold: segmented.counts(threshold) for threshold in curve}
-            curve = {
-                threshold: curve[threshold] + by_volume[name][threshold] for threshold in curve
+        indices = [chosen.result["candidate"]] if chosen else range(len(self._cards))
+        trials = [self._try(role, arrays, index, chosen) for index in indices]
+        best = max(trials, key=lambda trial: self._merit(trial.counts[trial.threshold]))
+        card = self._cards[best.index]
+        result, pictures = self._describe(role, arrays, best)
+        result["scores"]["sections_alone"] = not card.model.spans_sections
+        if card.segmentation.merges:
+            result["scores"]["threshold"] = best.threshold
+            result["curve"] = [{"threshold": one, **best.scores(one)} for one in best.counts]
+        result["candidate"], result["settings"] = best.index, card.segmentation.changed()
+        result["trials"] = [
+            {
+                "settings": self._cards[trial.index].segmentation.changed(),
+                "scores": trial.scores(trial.threshold),
             }
-            del segmented  # before the next one is made
-        scores = {threshold: segmentation_scores(counts) for threshold, counts in curve.items()}
-        threshold = self._threshold(chosen)
-        best = min(THRESHOLDS, key=lambda one: (scores[one]["voi"], abs(one - _UNCHOSEN)))
-        if role == "validation" and self._card.segmentation.threshold is None:
-            threshold = best
-
-        slices, most = [], -(-MOST_PICTURES // len(volumes))
-        for volume in volumes.values():  # again, so that one volume is held at a time
-            slices += self._segment(volume, arrays).slices(threshold, most)
-        slices.sort(key=lambda one: one[0]["scores"]["voi"])
-        result = _result(curve[threshold])
-        result["scores"] |= {
-            "threshold": threshold,
-            "sections_alone": not self._card.model.spans_sections,
-        }
-        result |= {
-            "volumes": {name: _result(counts[threshold]) for name, counts in by_volume.items()},
-            "patches": [patch for patch, _ in slices],
-            "curve": [{"threshold": one, **scores[one]} for one in scores],
-        }
-        pictures = {str(rank): picture for rank, (_, picture) in enumerate(slices)}
-        # By the best threshold, so that a given one does not choose another checkpoint.
-        return Assessment((-scores[best]["voi"],), result, pictures)
+            for trial in trials
+        ]
+        return Assessment(best.merit, result, pictures)
 
     def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
-        threshold, files = self._threshold(chosen), self._files
-        with atomic_folder(files.segmentations) as folder:
-            for examples in self._held_out.values():
-                for name, volume in examples.volumes.items():
-                    segmented = self._segment(volume, arrays)
-                    segmented.segmenter.write(folder / f"{name}.h5", segmented.graph, threshold)
-        for stale in files.fragments.glob("*"):
-            if stale.name not in self._used:
-                stale.unlink()
-        settings = self._card.segmentation.model_copy(update={"threshold": threshold})
-        return self._card.model_copy(update={"segmentation": settings})
+        card = self._cards[chosen.result["candidate"] if chosen else 0]
+        threshold = self._threshold(card, chosen)
+        with atomic_folder(self._files.segmentations) as folder:
+            for truths in self._truths.values():
+                for name, truth in truths.items():
+                    segmenter = self._segmenter(card, truth, arrays)
+                    segmenter.write(folder / f"{name}.h5", segmenter.graph(), threshold)
+        for stale in set(self._files.fragments.glob("*")) - self._used:
+            stale.unlink()
+        if not card.segmentation.merges:
+            return card
+        settings = card.segmentation.model_copy(update={"threshold": threshold})
+        return card.model_copy(update={"segmentation": settings})
 
-    def _segment(self, volume: NormalisedVolume, arrays: Arrays) -> _Segmented:
-        segmented = _Segmented(volume, self._card, arrays, self._files)
-        self._used.add(segmented.stored.name)
-        return segmented
+    def _try(self, role: str, arrays: Arrays, index: int, chosen: Assessment | None) -> _Trial:
+        card = self._cards[index]
+        settings, threshold = card.segmentation, self._threshold(card, chosen)
+        thresholds = THRESHOLDS if settings.merges else [threshold]
+        counts: dict[float, dict[str, Counts]] = {
+            one: {} for one in sorted({*thresholds, threshold})
+        }
+        for name, truth in self._truths[role].items():
+            segmented = self._segment(card, truth, arrays)
+            for one in counts:
+                counts[one][name] = segmented.counts(one)
+            del segmented  # before the next one is made
+        merits = {one: self._merit(counts[one]) for one in thresholds}
+        best = max(thresholds, key=lambda one: (merits[one], -abs(one - settings.usual_threshold)))
+        if role == "validation" and settings.threshold is None:
+            threshold = best
+        # The merit is the best threshold's, so that a given one does not choose another checkpoint.
+        trial = _Trial(index, counts, threshold, merits[best])
+        if len(self._cards) > 1 and not chosen:
+            scores = trial.scores(threshold)
+            figures = (f"{key} {scores[key]:.3f}" for key in self.headline if key in scores)
+            log.info(f"Candidate {index + 1}/{len(self._cards)}: {'  '.join(figures)}")
+        return trial
 
-    def _threshold(self, chosen: Assessment | None) -> float:
+    def _merit(self, by_volume: Mapping[str, Counts]) -> tuple[float, ...]:
+        scores = scores_of(sum(by_volume.values(), Counts()))
+        by_voi, by_length = -scores.get("voi", 0), scores.get("run_length_nm", 0)
+        # Filled, an empty segmentation is one segment, whose VOI beats that of a very split one.
+        has_segments = bool(scores.get("coverage") or scores.get("correct_edges"))
+        order = (by_length, by_voi) if self._job.choose_by == "run_length" else (by_voi, by_length)
+        return has_segments, *order
+
+    def _describe(self, role: str, arrays: Arrays, trial: _Trial) -> tuple[dict[str, Any], Arrays]:
+        """The volumes are segmented again, from the cache, so that one is held at a time."""
+        truths, card, threshold = self._truths[role], self._cards[trial.index], trial.threshold
+        shown: dict[str, list[Pictured]] = {"slices": [], **{kind: [] for kind in objects.KINDS}}
+        sizes, total, volumes = Counts(), Counts(), {}
+        for name, truth in truths.items():
+            segmented, counts = self._segment(card, truth, arrays), trial.counts[threshold][name]
+            making = segmented.making(threshold) + {"voxels": counts["voxels"]}
+            volumes[name] = {"scores": scores_of(counts), "counts": making}
+            if not making["segments"]:
+                log.warning(f"Warning: {name} is left without segments. {describe_filters(making)}")
+            sizes, total = sizes + segmented.by_size(threshold), total + making
+            shown["slices"] += segmented.slices(threshold, -(-MOST_PICTURES // len(truths)))
+            for kind in objects.KINDS:
+                shown[kind] += segmented.mistakes(threshold, kind, _MISTAKES)
+            del segmented
+        slices = sorted(shown["slices"], key=lambda one: one.facts["scores"]["voi"])
+        mistakes = [
+            mistake
+            for kind in objects.KINDS
+            for mistake in sorted(shown[kind], key=lambda one: -one.facts["bits"])[:_MISTAKES]
+        ]
+        result = {
+            "scores": trial.scores(threshold),
+            "counts": total,
+            "volumes": volumes,
+            "sizes": objects.recall_by_size(sizes),
+        }
+        pictures = Arrays()
+        for key, listed in (("slices", slices), ("mistakes", mistakes)):
+            result[key] = [one.facts for one in listed]
+            pictures |= {f"{key}/{place}": one.picture for place, one in enumerate(listed)}
+        return result, pictures
+
+    def _segmenter(self, card: SegmentingCard, truth: Truth, arrays: Arrays) -> Segmenter:
+        segmenter = create_segmenter(card, truth, arrays, self._files.fragments)
+        self._used |= segmenter.cached_files()
+        return segmenter
+
+    def _segment(self, card: SegmentingCard, truth: Truth, arrays: Arrays) -> Segmented:
+        return Segmented(truth, self._segmenter(card, truth, arrays).graph())
+
+    def _threshold(self, card: SegmentingCard, chosen: Assessment | None) -> float:
         if chosen:
-            return chosen.result["scores"]["threshold"]
-        cards = [self._card, *map(read_card, filter(None, [self._initial_model]))]
-        given = (card.segmentation.threshold for card in cards if isinstance(card, AffinityCard))
-        return next((one for one in given if one is not None), _UNCHOSEN)
-
-    def _thresholds(self, chosen: Assessment | None) -> list[float]:
-        return sorted({*THRESHOLDS, self._threshold(chosen)})
+            return chosen.result["scores"].get("threshold", 1)
+        if card.segmentation.threshold is None and self._job.initial_model:
+            initial = read_card(self._job.initial_model)
+            assert initial.task != "mask"
+            return initial.segmentation.threshold_or_usual
+        return card.segmentation.threshold_or_usual

@@ -69,6 +69,7 @@ def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str
             "voxel_size": measured.voxel_size
         }
         volumes.append({**measured.source.changed(), **derived, "role": role})
+        volumes[-1]["skeletons"] = job.skeletons.get(name)
     settings: dict[str, dict[str, Any]] = {
         run.name: run.training.run.changed({"segmentation"})
         | {"coordinates": run.manifest and run.manifest.rules}
@@ -76,6 +77,12 @@ def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str
     }
     for name, given in settings.items():
         given["sampling"] = given.get("sampling", {}) | {"volumes": job.volumes[name] or None}
+    for run in runs:
+        if run.segments:  # as chosen
+            chosen = run.roles[str(run.main_role)]["settings"]
+            settings[run.name]["segmentation"] = chosen | (
+                {"evaluate": True} if run.task == "ffn" else {}
+            )
     parts = {"volumes": volumes, "runs": settings, "report": job.settings, **job.sections}
     unused = {"allow_cpu": True, "segmentation": True, "coordinates": {"ranks"}}
     return Config.model_validate(parts).model_dump(mode="json", exclude=cast(Any, unused))

@@ -1,0 +1,190 @@
+"""Skeletons from SWC and NML files, placed in an image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from ffnflow.errors import UserError
+from ffnflow.geometry import Box, VoxelSize, show
+from ffnflow.settings.volumes import SkeletonSource
+
+_NM = {"nm": 1, "um": 1000}
+_NML_UNITS = {"nanometer": 1, "micrometer": 1000}
+_SUFFIXES = (".swc", ".nml")
+
+
+@dataclass(frozen=True)
+class Skeletons:
+    positions: np.ndarray  # float (nodes, 3): z,y,x in voxels, of which voxel i spans i to i + 1
+    owners: np.ndarray  # each node's skeleton, from 1
+    edges: np.ndarray  # (edges, 2) nodes
+
+    @staticmethod
+    def joined(parts: Sequence["Skeletons"]) -> "Skeletons":
+        positions, owners, edges = [np.empty((0, 3))], [np.empty(0, int)], [np.empty((0, 2), int)]
+        nodes = skeletons = 0
+        for part in parts:
+            positions.append(part.positions)
+            owners.append(part.owners + skeletons)
+            edges.append(part.edges + nodes)
+            nodes, skeletons = nodes + len(part.owners), skeletons + part.owners.max(initial=0)
+        return Skeletons(np.concatenate(positions), np.concatenate(owners), np.concatenate(edges))
+
+    @property
+    def voxels(self) -> np.ndarray:
+        return np.floor(self.positions + 1e-3).astype(int)  # i × size / size may fall short of i
+
+    def lies_in(self, box: Box) -> np.ndarray:
+        return np.logical_and.reduce((self.voxels >= box.start) & (self.voxels < box.stop), axis=1)
+
+    def keeping(self, nodes: np.ndarray) -> "Skeletons":
+        """The chosen nodes, and the edges between them."""
+        edges = (np.cumsum(nodes) - 1)[self.edges[nodes[self.edges].all(axis=1)]]
+        return Skeletons(self.positions[nodes], self.owners[nodes], edges)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """An image, whose first voxel lies at `offset_nm`."""
+
+    box: Box
+    voxel_size: VoxelSize | None
+    offset_nm: VoxelSize | None
+
+
+def is_skeleton_path(path: Path) -> bool:
+    return any(file.suffix.lower() in _SUFFIXES for file in [path, *path.glob("*")])
+
+
+def skeleton_files(source: SkeletonSource) -> list[Path]:
+    path = Path(source.path).expanduser()
+    if not path.exists():
+        raise UserError(f"The skeletons {path} do not exist (looked for {path.absolute()}).")
+    listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+    if not (files := [file for file in listed if file.suffix.lower() in _SUFFIXES]):
+        raise UserError(f"{path} is no .swc or .nml file, nor a folder of them. Unzip an archive.")
+    return files
+
+
+def read_skeletons(source: SkeletonSource, frame: Frame, box: Box) -> Skeletons:
+    """What lies in this box of the image, in voxels from the box's corner."""
+    parts, unscaled, is_folder = [], [], Path(source.path).expanduser().is_dir()
+    for file in skeleton_files(source):
+        is_swc = file.suffix.lower() == ".swc"
+        part, scale = (_read_swc(file, is_folder), None) if is_swc else _read_nml(file)
+        unscaled.append(part)
+        if scale is not None and not source.unit:
+            part = replace(part, positions=part.positions * scale)
+        unit = source.unit or ("nm" if is_swc or scale is not None else "voxel")
+        if unit != "voxel" and not frame.voxel_size:
+            raise UserError(f"{file} is read in {unit}, so give the volume's `voxel_size`.")
+        parts.append(_placed(part, unit, frame))
+    skeletons = Skeletons.joined(parts)
+    if not len(skeletons.edges):
+        raise UserError(f"{source.path} holds no two linked nodes, so there is nothing to score.")
+    _check_unit(source, skeletons, Skeletons.joined(unscaled), frame)
+    skeletons = skeletons.keeping(skeletons.lies_in(box))
+    if not len(skeletons.edges):
+        raise UserError(f"No edge of {source.path} lies in the box {box}. Choose another box.")
+    return replace(skeletons, positions=skeletons.positions - box.start)
+
+
+def _placed(skeletons: Skeletons, unit: str, frame: Frame) -> Skeletons:
+    if unit == "voxel":
+        return skeletons
+    nm = skeletons.positions * _NM[unit] - (frame.offset_nm or 0)
+    return replace(skeletons, positions=nm / frame.voxel_size)
+
+
+def _check_unit(source: SkeletonSource, placed: Skeletons, given: Skeletons, frame: Frame) -> None:
+    """Too small a unit shrinks everything into the image's corner, so fitting proves little."""
+    units = ["voxel", *(_NM if frame.voxel_size else ())]
+    readings = {unit: _placed(given, unit, frame) for unit in units}
+    spans = {
+        unit: np.ptp(one.positions, axis=0).sum()
+        for unit, one in readings.items()
+        if one.lies_in(frame.box).mean() >= 0.5
+    }
+    likely = max(spans, key=spans.__getitem__, default=None)
+    if (outside := 1 - placed.lies_in(frame.box).mean()) > 0.5:
+        z, y, x = given.positions.max(axis=0)
+        advice = (
+            f"They fit with `unit: {likely}`."
+            if likely
+            else "No unit fits. Check the image's `offset` attribute, or cut them to the image."
+        )
+        raise UserError(
+            f"{outside:.0%} of the nodes of {source.path} lie outside the image "
+            f"({show(frame.box.shape)} voxels). They reach z {z:g}, y {y:g}, x {x:g}. {advice}"
+        )
+    is_unstated = not source.unit and skeleton_files(source)[0].suffix.lower() == ".swc"
+    if likely and is_unstated and spans[likely] > 1.5 * np.ptp(placed.positions, axis=0).sum():
+        raise UserError(
+            f"{source.path} fits the image in nm, but fills more of it with `unit: {likely}`. "
+            "SWC files do not state their unit, so give one: nm, um or voxel."
+        )
+
+
+def _linked(file: Path, ids: Sequence[int], links: Sequence[Sequence[int]]) -> np.ndarray:
+    index = {node: place for place, node in enumerate(ids)}
+    if len(index) < len(ids):
+        twice = next(node for place, node in enumerate(ids) if index[node] != place)
+        raise UserError(f"{file} has two nodes with the id {twice}. Give each its own.")
+    if missing := [node for link in links for node in link if node not in index]:
+        raise UserError(f"{file} links to the node {missing[0]}, which it does not hold.")
+    return np.array([[index[node] for node in link] for link in links], int).reshape(-1, 2)
+
+
+def _read_swc(file: Path, is_one_neuron: bool) -> Skeletons:
+    rows = []
+    for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
+        if cells := line.partition("#")[0].split():
+            try:
+                node, _, x, y, z, _, parent = map(float, cells[:7])
+                rows.append((int(node), int(parent), *np.asarray_chkfinite([z, y, x])))
+            except (ValueError, OverflowError):
+                raise UserError(
+                    f"Line {number} of {file} is {line[:80]!r}. An SWC line has seven numbers "
+                    "with spaces between them: id, type, x, y, z, radius, parent."
+                ) from None
+    ids = [row[0] for row in rows]
+    roots = {-1} if 0 in ids else {-1, 0}
+    edges = _linked(file, ids, [row[:2] for row in rows if row[1] not in roots])
+    owners = np.ones(len(ids), int)
+    if rows and not is_one_neuron:
+        from scipy import sparse  # most dry runs are spared the import
+
+        links = sparse.coo_array((np.ones(len(edges)), tuple(edges.T)), (len(ids), len(ids)))
+        owners += sparse.csgraph.connected_components(links, directed=False)[1]
+    return Skeletons(np.array([row[2:] for row in rows]).reshape(-1, 3), owners, edges)
+
+
+def _read_nml(file: Path) -> tuple[Skeletons, np.ndarray | None]:
+    """Positions are in the file's own voxels, whose size in nm it may state."""
+
+    def zyx(element: ElementTree.Element) -> np.ndarray:
+        return np.asarray_chkfinite([float(element.attrib[axis]) for axis in "zyx"])
+
+    try:
+        root, trees, scale = ElementTree.parse(file).getroot(), [], None
+        for tree in root.iter("thing"):
+            nodes = list(tree.iter("node"))
+            ids = [int(node.attrib["id"]) for node in nodes]
+            links = [
+                (int(edge.attrib["source"]), int(edge.attrib["target"]))
+                for edge in tree.iter("edge")
+            ]
+            positions = np.array(list(map(zyx, nodes))).reshape(-1, 3)
+            trees.append(Skeletons(positions, np.ones(len(ids), int), _linked(file, ids, links)))
+        if (stated := root.find("parameters/scale")) is not None:
+            if (unit := stated.get("unit", "nanometer")) not in _NML_UNITS:
+                raise UserError(f"{file} is in the unit {unit!r}; use {' or '.join(_NML_UNITS)}.")
+            scale = zyx(stated) * _NML_UNITS[unit]
+    except KeyError as error:
+        raise UserError(f"{file} has a node, edge or scale without {error}.") from None
+    except (ElementTree.ParseError, ValueError) as error:
+        raise UserError(f"{file} is not valid NML: {error}.") from None
+    return Skeletons.joined(trees), scale

@@ -1,0 +1,82 @@
+"""What became of single objects: recall by their size, and the worst splits and merges."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import spatial
+
+from ffnflow.geometry import Vec3, VoxelSize, vec3
+from ffnflow.metrics.counts import Counts
+from ffnflow.metrics.overlaps import Overlaps
+
+Kind = Literal["split", "merge"]
+KINDS: tuple[Kind, ...] = ("split", "merge")
+
+_SIZE_BOUNDS = (1, 1_000, 10_000, 100_000, 1_000_000)  # voxels
+_MOST_POINTS = 20_000
+
+
+def count_by_size(table: Overlaps) -> Counts:
+    """An object is found if one segment overlaps it with an IoU above 0.5."""
+    _, of_object = np.unique(table.truth, return_inverse=True)
+    _, of_segment = np.unique(table.segment, return_inverse=True)
+    sizes, has_segment = np.bincount(of_object, table.voxels), table.segment != 0
+    union = sizes[of_object] + np.bincount(of_segment, table.voxels)[of_segment] - table.voxels
+    by_object = {
+        "objects": np.ones(len(sizes)),
+        "found": np.bincount(of_object, has_segment & (2 * table.voxels > union)),
+        "voxels": sizes,
+        "segmented": np.bincount(of_object, has_segment * table.voxels),
+    }
+    bounds = np.take(_SIZE_BOUNDS, np.digitize(sizes, _SIZE_BOUNDS) - 1)
+    return Counts(
+        (f"{name}_{bound}", int(values[bounds == bound].sum()))
+        for name, values in by_object.items()
+        for bound in _SIZE_BOUNDS
+    )
+
+
+def recall_by_size(counts: Counts) -> list[dict[str, float]]:
+    return [
+        {
+            "least_voxels": bound,
+            "objects": objects,
+            "recall": counts[f"found_{bound}"] / objects,
+            "unsegmented": 1 - counts[f"segmented_{bound}"] / counts[f"voxels_{bound}"],
+        }
+        for bound in _SIZE_BOUNDS
+        if (objects := counts[f"objects_{bound}"])
+    ]
+
+
+@dataclass(frozen=True)
+class Mistake:
+    bits: float  # what it adds to the VOI, times the voxels that are scored
+    # Of its two largest pieces, which share their object in a split, and their segment in a merge.
+    objects: tuple[int, int]
+    segments: tuple[int, int]
+
+
+def worst(table: Overlaps, kind: Kind, most: int) -> Iterator[Mistake]:
+    table = table.segmented()
+    _, whole = np.unique(table.truth if kind == "split" else table.segment, return_inverse=True)
+    sizes = np.bincount(whole, table.voxels)
+    bits = np.bincount(whole, table.voxels * np.log2(sizes[whole] / table.voxels))
+    for one in np.argsort(-bits, kind="stable")[: min(most, np.count_nonzero(bits))]:
+        rows = np.flatnonzero(whole == one)
+        two = rows[np.argsort(-table.voxels[rows], kind="stable")[:2]]
+        objects, segments = (tuple(ids[two].tolist()) for ids in (table.truth, table.segment))
+        yield Mistake(float(bits[one]), objects, segments)
+
+
+def meeting_point(a: np.ndarray, b: np.ndarray, voxel_size: VoxelSize) -> Vec3:
+    """A voxel of the mask `a` that is near to the mask `b`. Large masks are sampled."""
+    ours, theirs = (
+        np.column_stack(np.unravel_index(flat[:: len(flat) // _MOST_POINTS + 1], a.shape))
+        for flat in map(np.flatnonzero, (a, b))
+    )
+    gaps, _ = spatial.KDTree(theirs * voxel_size).query(ours * voxel_size, eps=0.1)
+    closest = ours[gaps == gaps.min()]
+    return vec3(closest[np.square(closest - closest.mean(axis=0)).sum(axis=1).argmin()])

@@ -1,0 +1,123 @@
+"""The section `segmentation`: how each kind of model is applied to a volume."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from ffnflow.settings.base import Extent, Probability, Settings, Share, Size
+
+
+class TileSettings(Settings):
+    tile: Size | None = None
+    """What a U-Net predicts at a time. It sets the memory, and not the result. Default:
+    `label_size`, but at least 64 in y and x, or 16×256×256 for an output of one section."""
+    context: Extent | None = None
+    """The image read around a tile by a U-Net with `same` padding. Default: all that can affect
+    it. Less is faster, and may leave seams."""
+
+
+class PredictionSettings(TileSettings):
+    probabilities: bool = False
+    """Also write each class's probability."""
+    blank_variance: NonNegativeFloat | None = None
+    """Tiles whose grey values have at most this variance become class 0, without the network."""
+    ranks: PositiveInt = 1
+    """MPI ranks that share the tiles, one for each GPU. The result does not depend on it."""
+
+
+class GraphSettings(Settings):
+    """Of a way to segment that ends in fragments, and scores for merging them."""
+
+    usual_threshold: ClassVar[float]
+
+    threshold: Share | None = None
+
+    @property
+    def merges(self) -> bool:
+        return True
+
+    @property
+    def threshold_or_usual(self) -> float:
+        return self.usual_threshold if self.threshold is None else self.threshold
+
+
+class AgglomerationSettings(GraphSettings, TileSettings):
+    usual_threshold = 0.5
+
+    method: Literal["watershed", "mutex"] = "watershed"
+    """How [fragments](affinities.md#segmentation) are made of affinities."""
+    seed_radius: PositiveInt = 2
+    """For `watershed`: a seed is farthest from a boundary among the voxels this near."""
+    per_section: bool | None = None
+    """Keep each fragment to one section. Default: for thick sections."""
+    threshold: Share | None = None
+    """Fragments merge while their mean affinity is above this. Default: the best on validation,
+    or else 0.5."""
+
+
+class FloodSettings(GraphSettings):
+    usual_threshold = 0.8
+
+    seeds: Literal["3d", "per_section"] | None = None
+    """Where to look for places far from an edge. Default: `per_section` for thick sections."""
+    move_threshold: Probability | None = None
+    """The FOV moves only to where the canvas reaches this. Default: as in training."""
+    segment_threshold: Probability = 0.6
+    """An object is where its canvas reaches this."""
+    split_bias: bool = True
+    """A voxel that fell below 0.5 may not rise again. This trades merges for splits."""
+    min_segment_size: NonNegativeInt = 1000
+    """Smaller objects are dropped, in voxels."""
+    min_boundary_dist: Extent = (1, 1, 1)
+    """A seed this near to a segment is skipped, in voxels."""
+    pad: bool = True
+    """Mirror the image, so that the FOV's centre can reach the border."""
+    consensus: bool = False
+    """Segment again in reverse order, and split wherever the two results differ."""
+    agglomerate: bool = False
+    """Grow each pair of neighbouring segments again, and score whether they are one."""
+    regrow_radius: Extent | None = None
+    """For `agglomerate`: half the box to grow in. Default: 50, but 25 across thick sections."""
+    min_recovered: Share = 0.6
+    """For `agglomerate`: each growth must cover more than this of both segments."""
+    max_deleted: Share = 0.02
+    """For `agglomerate`: one growth must take back less than this share of its voxels."""
+    threshold: Share | None = None
+    """For `agglomerate`: a pair merges if the IoU of its growths is above this. Default: the best
+    on validation, or else 0.8."""
+
+    @property
+    def merges(self) -> bool:
+        return self.agglomerate
+
+
+class FloodTrials(FloodSettings):
+    """It has the keys of a candidate, and these."""
+
+    evaluate: bool = False
+    """Segment the held-out volumes, and choose the checkpoint by that in place of patches."""
+    candidates: Annotated[tuple[FloodSettings, ...], Field(max_length=20)] = ()
+    """Changes to try with each checkpoint, such as `[{}, {consensus: true}]`. The best on
+    validation is saved with the model. Implies `evaluate`."""
+
+    @property
+    def base(self) -> FloodSettings:
+        return FloodSettings(**self.model_dump(include=set(FloodSettings.model_fields)))
+
+    @property
+    def trials(self) -> tuple[FloodSettings, ...]:
+        """The candidates must have been `completed`."""
+        return self.candidates or (self.base,) * self.evaluate
+
+    def completed(self) -> "FloodTrials":
+        """Each candidate takes the keys that it leaves out from this section."""
+        candidates = tuple(
+            self.base.model_copy(update=one.model_dump(exclude_unset=True))
+            for one in self.candidates
+        )
+        return self.model_copy(update={"candidates": candidates})
+
+
+class SegmentationSettings(AgglomerationSettings, FloodTrials, PredictionSettings):
+    """It has the keys of any run's `segmentation`. Each run takes those of its task, but
+    `threshold` is for affinities alone."""

@@ -1,0 +1,209 @@
+"""An FFN that segments: in the workflow, in the report, and by `ffnflow segment`."""
+
+import copy
+import json
+import logging
+import shutil
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from support import PREPARE, TINY_AFFINITY, Project, browse, ffnflow, planned_rules, write_volume
+
+from ffnflow.comm import Comm
+from ffnflow.errors import UserError
+from ffnflow.io.models import read_card
+from ffnflow.io.segmentations import read_graph
+from ffnflow.metrics.skeletons import skeletonise
+from ffnflow.settings.volumes import VolumeSource
+from ffnflow.stages import flood_segmenter
+from ffnflow.stages.runner import Machine
+from ffnflow.stages.score import score
+from ffnflow.stages.segmenting import segment
+
+FINISH = ("evaluate_model", "write_report")
+CANDIDATES = [
+    {"min_segment_size": 10**6},
+    {"move_threshold": 0.6},
+    {"move_threshold": 0.6, "consensus": True, "agglomerate": True, "regrow_radius": [6, 8, 8]},
+]
+
+
+@pytest.fixture(scope="module")
+def _finished(tmp_path_factory, neurites):
+    project = Project(tmp_path_factory.mktemp("flood"), neurites)
+    project.config["volumes"].append({**project.config["volumes"][1], "name": "c", "role": "test"})
+    project.set(volumes__1__box="30:43,:,:", volumes__2__box="43:,:,:")
+    project.set_run(steps=500, batch_size=4, optimizer__learning_rate=0.01, model__features=8)
+    project.set_run(sampling={"max_passes": 4, "move_threshold": 0.7}, model__deltas=[2, 3, 3])
+    project.set(partitions__radius=3, segmentation__min_segment_size=30)
+    project.set_run(segmentation__candidates=copy.deepcopy(CANDIDATES))
+    project.set(runs__rival={"task": "affinity", "steps": 5, "model": TINY_AFFINITY})
+    project.command("run")
+    return project
+
+
+@pytest.fixture
+def finished(_finished, tmp_path):
+    project = copy.deepcopy(_finished)
+    project.folder = shutil.copytree(project.folder, tmp_path / "copy")
+    return project
+
+
+def summary(project):
+    return json.loads((project.folder / "results/summary.json").read_text())["runs"]["tiny"]
+
+
+def table(project, name):
+    return pd.read_csv(project.folder / f"results/tables/{name}.csv")
+
+
+def apply(project, neurites, name="out.h5", volume=(), **changes):
+    source = VolumeSource(
+        **{"name": "a", "image": f"{neurites}:raw", "box": "43:,:,:", **dict(volume)}
+    )
+    segment(project.path("model"), source, project.folder / name, changes, None, Machine(Comm(), 1))
+    return read_graph(project.folder / name)
+
+
+def test_the_best_candidate_is_saved_and_scored(finished, neurites):
+    figures, tried = summary(finished), table(finished, "candidates")
+    scores, saved = figures["validation"], read_card(finished.path("model")).segmentation
+    assert tried.coverage[0] == 0 and scores["voi"] == pytest.approx(tried.voi[1:].min())
+    assert (saved.move_threshold, saved.min_segment_size) == (0.6, 30)
+    assert saved.agglomerate == (tried.voi[2] < tried.voi[1]) or tried.voi[2] == tried.voi[1]
+    assert scores["voi"] < 0.6 * scores["baseline_voi"] and scores["f1"] > scores["baseline_f1"]
+    assert 0 < scores["normalised_run_length"] <= 1
+    written = score(f"{neurites}:labels", str(finished.path("segmentations/c.h5")), "fill")
+    assert written == pytest.approx({key: figures["test"][key] for key in written}, abs=0.05)
+
+
+def test_the_report_compares_both_routes_and_shows_their_mistakes(finished, neurites):
+    with browse(finished.folder / "results/report.html") as page:
+        compared = page.locator(".comparison").first
+        assert f"{summary(finished)['validation']['voi']:.3f}" in compared.inner_text()
+        assert compared.locator("td", has_text="rival").count() == 3
+        assert compared.get_by_alt_text("Accuracy against cost").count() == 1
+        assert page.locator(".mistakes.split").first.locator("figure").count() > 0
+        assert "lay in or beside a segment" in page.inner_text("body")
+    mistakes = table(finished, "mistakes").query("run == 'tiny'")
+    assert mistakes.groupby(["role", "kind"]).size().max() <= 10
+    with h5py.File(neurites) as file:
+        for one in mistakes.itertuples():
+            assert str(file["labels"][one.z, one.y, one.x]) == one.objects.split()[-1]
+
+
+def test_fewer_candidates_rerun_neither_training_nor_network(_finished, finished, monkeypatch):
+    changed = copy.deepcopy(_finished).set_run(segmentation__candidates=CANDIDATES[1:])
+    assert planned_rules(changed.command("run", "-n")) == set(FINISH)
+    monkeypatch.setattr(flood_segmenter, "flood_network", None)
+    finished.set_run(segmentation__candidates=CANDIDATES[1:]).do(*FINISH)
+    assert len(table(finished, "candidates")) == 2
+
+
+def test_an_empty_segmentation_is_reported_with_what_each_filter_dropped(finished):
+    finished.set_run(segmentation={"evaluate": True, **CANDIDATES[0]}).do(*FINISH)
+    assert summary(finished)["validation"]["coverage"] == 0
+    with browse(finished.folder / "results/report.html") as page:
+        text = page.locator(".verdict", has_text="The segmentation is empty").inner_text()
+    assert "grew less than min_segment_size" in text and " 0 grew less" not in text
+
+
+def test_skeletons_alone_choose_and_score(finished, neurites):
+    with h5py.File(neurites) as file:
+        traced = skeletonise(file["labels"][:], (10, 10, 10))
+    things = ""
+    for owner in np.unique(traced.owners):
+        one = traced.keeping(traced.owners == owner)
+        nodes = (
+            f'<node id="{i}" z="{z}" y="{y}" x="{x}"/>' for i, (z, y, x) in enumerate(one.voxels)
+        )
+        edges = (f'<edge source="{a}" target="{b}"/>' for a, b in one.edges)
+        things += f"<thing>{''.join([*nodes, *edges])}</thing>"
+    (finished.folder / "traced.nml").write_text(f"<things>{things}</things>")
+    finished.set(volumes__1__labels=None, volumes__1__skeletons="traced.nml")
+    finished.do(*PREPARE, *FINISH)
+    figures = summary(finished)
+    assert not {"voi", "f1"} & figures["validation"].keys() and figures["test"]["voi"] > 0
+    best = table(finished, "candidates").run_length_nm.max()
+    assert figures["validation"]["run_length_nm"] == pytest.approx(best) and best > 0
+    with browse(finished.folder / "results/report.html") as page:
+        assert "expected run length" in page.locator(".verdict").first.inner_text()
+    finished.set(volumes__1__skeletons={"path": "traced.nml", "unit": "um"})
+    with pytest.raises(UserError, match=r"'b'.*outside the image.*`unit: voxel`"):
+        finished.plan()
+
+
+def test_the_command_repeats_the_workflows_result(finished, neurites):
+    output = finished.folder / "out.zarr"
+    options = ("--box=43:,:,:", "--voxel-size=10,10,10")
+    said = ffnflow("segment", finished.path("model"), f"{neurites}:raw", output, *options)
+    assert "passes" in said
+    expected = read_graph(finished.path("segmentations/c.h5"))
+    assert (read_graph(output).fragments == expected.fragments).all()
+
+
+def test_options_exclude_and_another_voxel_size(finished, neurites, caplog, monkeypatch):
+    excluded = np.zeros((56, 36, 40), bool)
+    excluded[:, :9] = True
+    volume = {"exclude": str(write_volume(finished.folder / "no.h5", no=excluded))}
+    volume["voxel_size"] = [30, 10, 10]
+    plain = {"consensus": False, "agglomerate": False}
+    with caplog.at_level(logging.WARNING):
+        first = apply(finished, neurites, volume=volume, **plain)
+    assert "learnt voxels of 10×10×10 nm, not 30×10×10" in caplog.text
+    assert not first.fragments[:, :9].any() and first.fragments[:, 9].any()
+    monkeypatch.setattr(flood_segmenter, "find_seeds", None)  # it goes on from the output
+    merged = apply(
+        finished, neurites, volume=volume, **plain | {"agglomerate": True, "regrow_radius": 7}
+    )
+    assert (merged.fragments == first.fragments).all() and len(merged.edges) > 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"method": "mutex"}, "--method is not for ffn models"),
+        ({"move_threshold": 0.99}, "at most its init_activation"),
+        ({"threshold": 0.5, "agglomerate": False}, "needs --agglomerate"),
+        ({"regrow_radius": 2}, r"Use at least \[5, 7, 7\]"),
+        ({"pad": False, "volume": {"box": "50:,:,:"}}, "does not fit in 6×36×40"),
+    ],
+)
+def test_the_command_refuses(_finished, neurites, changes, message):
+    with pytest.raises(UserError, match=message):
+        apply(_finished, neurites, **changes)
+    assert not (_finished.folder / "out.h5").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"volumes__0__skeletons": "a.swc"}, "not a train one"),
+        ({"volumes__1__skeletons": "a.swc"}, "no run makes a segmentation"),
+        ({"volumes__1__skeletons": "a.swc", "segmentation__evaluate": True}, "do not exist"),
+        ({"segmentation__candidates": [{"move_threshold": 0.01}]}, "above the model's pad_value"),
+        ({"segmentation__candidates": [{"consensos": True}]}, "Did you mean 'consensus'"),
+        ({"segmentation__candidates": [{}, {}], "volumes__1__role": "test"}, "need a validation"),
+    ],
+)
+def test_the_dry_run_refuses(project, changes, message):
+    with pytest.raises(UserError, match=message):
+        project.set(**changes).plan()
+
+
+def test_a_candidate_can_return_to_a_default(project):
+    project.set(segmentation__split_bias=False)
+    project.set_run(segmentation__candidates=[{}, {"split_bias": True}])
+    job = project.plan().job("evaluate_model", "tiny").job
+    trials = type(job).model_validate_json(job.argument()).run.trials
+    assert [one.split_bias for one in trials] == [False, True]
+
+
+def test_traced_volumes_that_cover_the_training_data_get_a_warning(project):
+    (project.folder / "a.swc").write_text("1 0 5 5 5 1 -1\n2 0 9 9 40 1 1")
+    row = {"box": "20:,:,:", "labels": None, "skeletons": {"path": "a.swc", "unit": "voxel"}}
+    project.config["volumes"][1] |= row
+    [warning] = project.set(segmentation__evaluate=True).plan().warnings
+    assert "overlap in 20:30,0:36,0:40" in warning
