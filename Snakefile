@@ -19,6 +19,7 @@ include: "workflow/rules/coordinates.smk"
 include: "workflow/rules/training.smk"
 include: "workflow/rules/evaluation.smk"
 include: "workflow/rules/prediction.smk"
+include: "workflow/rules/segmentation.smk"
 include: "workflow/rules/report.smk"
 
 

@@ -18,8 +18,8 @@ import gunpowder as gp
 
 from ffnflow.io.statistics import measure
 from ffnflow.settings.affinity import AffinityRun
-from ffnflow.settings.config import read_yaml
 from ffnflow.settings.volumes import VolumeSource
+from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.training.examples import Examples, Slots
 

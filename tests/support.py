@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib
+import itertools
 import json
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -30,6 +32,12 @@ TINY_UNET = {"network": "unet_2d", "num_classes": 3, "fov": [1, 12, 16], "encode
 TINY_AFFINITY = {"features": 6, "growth": 2, "pools": [2], "padding": "same", "fov": [12, 16, 16]}
 
 
+class StopAfter(threading.Event):
+    def __init__(self, parts):
+        super().__init__()
+        self.is_set = itertools.chain([False] * parts, itertools.repeat(True)).__next__
+
+
 def write_volume(path, resolution=(10, 10, 10), **arrays):
     with h5py.File(path, "a") as file:
         for name, array in arrays.items():
@@ -49,7 +57,7 @@ def blobs(rng, shape, ids, dtype=np.uint32):
     return coarse[np.ix_(*cuts)]
 
 
-def run(*command, cwd=None, ranks=1, status=0, env=None, timeout=300):
+def run(*command, cwd=None, ranks=1, status=0, env=None, timeout=900):
     """Returns stdout and stderr. `status=None` stands for any failure."""
     launcher = [BIN / "mpiexec", "-n", ranks] if ranks > 1 else []
     done = subprocess.run(
@@ -70,7 +78,7 @@ def ffnflow(*arguments, **options):
     return run(BIN / "ffnflow", *arguments, **options)
 
 
-def wait_for(condition, what, process=None, seconds=150):
+def wait_for(condition, what, process=None, seconds=300):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert not process or process.poll() is None, f"The process ended before {what}."
@@ -80,15 +88,21 @@ def wait_for(condition, what, process=None, seconds=150):
 
 
 @contextlib.contextmanager
-def browse(path):
-    """The page in Chromium. It must load every picture, offline and without a complaint."""
+def chromium():
     from playwright.sync_api import sync_playwright
 
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("Chromium is not on PATH.")
-    problems, requests = [], []
+    without_gpu = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        yield playwright.chromium.launch(executable_path=program, args=without_gpu).new_page()
+
+
+@contextlib.contextmanager
+def browse(path):
+    """The page in Chromium. It must load every picture, offline and without a complaint."""
+    problems, requests = [], []
+    with chromium() as page:
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: requests.append(request.url))

@@ -25,8 +25,8 @@ from support import (
 from ffnflow.comm import Comm
 from ffnflow.errors import UserError
 from ffnflow.io.models import read_card
-from ffnflow.settings.config import read_yaml
 from ffnflow.settings.volumes import VolumeSource
+from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.stages import affinity_segmenter, segmenting
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.score import score

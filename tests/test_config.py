@@ -1,10 +1,12 @@
 import h5py
+import numpy as np
 import pytest
 from support import ROOT, write_volume
 
 from ffnflow.errors import UserError
-from ffnflow.settings.config import parse_config, read_yaml
+from ffnflow.settings.config import parse_config
 from ffnflow.settings.reference import generated_files
+from ffnflow.settings.yaml_files import read_yaml
 
 
 @pytest.mark.parametrize(
@@ -79,20 +81,6 @@ def test_numbers_that_yaml_reads_as_text_are_numbers(project):
     assert run.optimizer.learning_rate == 0.002
 
 
-@pytest.mark.parametrize(("name", "separator"), [("volumes.csv", ","), ("volumes.tsv", "\t")])
-def test_a_table_equals_rows(project, name, separator):
-    project.set(volumes__0__ignore_ids=[2**63 + 1, 3], volumes__0__name="007")
-    rows = parse_config(project.config).volumes
-    lines = [["Name", "role", "image", "labels", "box", "ignore_ids"]]
-    lines += [
-        [r.name, r.role, r.image, r.labels, f'"{r.box}"', " ".join(map(str, r.ignore_ids))]
-        for r in rows
-    ]
-    text = "".join(separator.join(line) + "\r\n" for line in [*lines, [""] * 6])
-    (project.folder / name).write_text(text, encoding="utf-8-sig")
-    assert project.set(volumes=name).plan().config.volumes == rows
-
-
 @pytest.mark.parametrize(
     ("voxel_size", "fov", "deltas"),
     [
@@ -158,3 +146,17 @@ def test_the_schema_and_the_reference_page_are_current():
 def test_a_worker_that_would_never_start_is_a_warning(project):
     project.set_run(workers=3, backend={"name": "parameter_server", "start_delay": 6})
     assert any("ends before its last worker starts" in line for line in project.plan().warnings)
+
+
+@pytest.mark.parametrize(
+    ("shape", "voxel_size", "message"),
+    [
+        ((40, 40, 40), 10, r"needs 49×49×49.*\[25, 25, 25\]"),
+        ((12, 256, 256), [40, 4, 4], "needs 13×49×49"),
+    ],
+)
+def test_a_volume_that_is_small_for_the_default_sizes(project, shape, voxel_size, message):
+    path = str(write_volume(project.folder / "v.h5", v=np.ones(shape, "u1")))
+    row = {"name": "a", "role": "train", "image": path, "labels": path, "voxel_size": voxel_size}
+    with pytest.raises(UserError, match=message):
+        project.set(volumes=[row]).set_run(model={}).plan()

@@ -1,5 +1,6 @@
 import gzip
 import json
+import tracemalloc
 from collections import Counter
 
 import h5py
@@ -75,6 +76,19 @@ def test_the_order_is_shuffled_and_follows_the_seed(tmp_path):
     z = np.array(first)[:, 1]
     assert abs(np.corrcoef(z, np.arange(len(z)))[0, 1]) < 0.05
     assert abs(np.corrcoef(z[1:], z[:-1])[0, 1]) < 0.05
+
+
+def test_memory_follows_the_samples_and_not_the_largest_class_or_the_volumes(tmp_path):
+    classes = np.ones((128, 256, 256), "u1")
+    classes[0, 0, :12] = range(2, 14)
+    [partitions], peaks = sources(tmp_path, a=classes), []
+    draw([partitions], cap=1)  # compiles
+    for volumes in (1, 10):
+        tracemalloc.start()
+        assert len(draw([partitions] * volumes, cap=50)) == 13 * 50
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[0] < 4 * classes.size and peaks[1] < 1.5 * peaks[0]  # a list takes 24 a voxel
 
 
 def test_records_equal_tensorflows_own(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import PREPARE, ROOT, Project
 
-from ffnflow.settings.config import read_yaml
+from ffnflow.settings.yaml_files import read_yaml
 
 EXAMPLES = ROOT / "config/examples"
 

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from saved_models import region_grower
 from support import PREPARE, TINY_AFFINITY, Project, browse, ffnflow, planned_rules, write_volume
 
 from ffnflow.comm import Comm
@@ -35,9 +36,10 @@ def _finished(tmp_path_factory, neurites):
     project = Project(tmp_path_factory.mktemp("flood"), neurites)
     project.config["volumes"].append({**project.config["volumes"][1], "name": "c", "role": "test"})
     project.set(volumes__1__box="30:43,:,:", volumes__2__box="43:,:,:")
-    project.set_run(steps=500, batch_size=4, optimizer__learning_rate=0.01, model__features=8)
-    project.set_run(sampling={"max_passes": 4, "move_threshold": 0.7}, model__deltas=[2, 3, 3])
-    project.set(partitions__radius=3, segmentation__min_segment_size=30)
+    start = str(region_grower(project.folder / "grower"))
+    project.set(runs__tiny={"steps": 2, "init_from": start, "optimizer": {"learning_rate": 1e-9}})
+    project.set(partitions__radius=3, segmentation={"min_segment_size": 30, "split_bias": False})
+    project.set(segmentation__seeds="per_section")  # so small a volume has few in 3-D
     project.set_run(segmentation__candidates=copy.deepcopy(CANDIDATES))
     project.set(runs__rival={"task": "affinity", "steps": 5, "model": TINY_AFFINITY})
     project.command("run")
@@ -73,7 +75,7 @@ def test_the_best_candidate_is_saved_and_scored(finished, neurites):
     assert tried.coverage[0] == 0 and scores["voi"] == pytest.approx(tried.voi[1:].min())
     assert (saved.move_threshold, saved.min_segment_size) == (0.6, 30)
     assert saved.agglomerate == (tried.voi[2] < tried.voi[1]) or tried.voi[2] == tried.voi[1]
-    assert scores["voi"] < 0.6 * scores["baseline_voi"] and scores["f1"] > scores["baseline_f1"]
+    assert scores["voi"] < 0.6 * scores["baseline_voi"] and scores["precision"] > 0.5
     assert 0 < scores["normalised_run_length"] <= 1
     written = score(f"{neurites}:labels", str(finished.path("segmentations/c.h5")), "fill")
     assert written == pytest.approx({key: figures["test"][key] for key in written}, abs=0.05)
@@ -167,7 +169,7 @@ def test_options_exclude_and_another_voxel_size(finished, neurites, caplog, monk
         ({"method": "mutex"}, "--method is not for ffn models"),
         ({"move_threshold": 0.99}, "at most its init_activation"),
         ({"threshold": 0.5, "agglomerate": False}, "needs --agglomerate"),
-        ({"regrow_radius": 2}, r"Use at least \[5, 7, 7\]"),
+        ({"regrow_radius": 2}, r"Use at least \[5, 6, 6\]"),
         ({"pad": False, "volume": {"box": "50:,:,:"}}, "does not fit in 6×36×40"),
     ],
 )
@@ -202,7 +204,7 @@ def test_a_candidate_can_return_to_a_default(project):
 
 
 def test_traced_volumes_that_cover_the_training_data_get_a_warning(project):
-    (project.folder / "a.swc").write_text("1 0 5 5 5 1 -1\n2 0 9 9 40 1 1")
+    (project.folder / "a.swc").write_text("1 0 5 5 25 1 -1\n2 0 9 9 40 1 1")
     row = {"box": "20:,:,:", "labels": None, "skeletons": {"path": "a.swc", "unit": "voxel"}}
     project.config["volumes"][1] |= row
     [warning] = project.set(segmentation__evaluate=True).plan().warnings

@@ -147,7 +147,7 @@ def scored_graph(labels, fragments, network=oracle):
         for pair, box in zip(pairs, boxes, strict=True)
     ]
     assert (owners == before).all()
-    return graph_of_pairs(fragments, pairs, np.array(scores))
+    return graph_of_pairs(fragments, pairs, np.array(scores), places)
 
 
 def test_agglomeration_mends_a_planted_split():

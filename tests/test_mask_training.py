@@ -14,7 +14,7 @@ from ffnflow.io.models import read_card
 from ffnflow.io.tfrecord import encode_records
 from ffnflow.io.volumes import open_volume
 from ffnflow.metrics.classes import class_scores, count_confusion
-from ffnflow.settings.config import read_yaml
+from ffnflow.settings.yaml_files import read_yaml
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from support import BIN, PREPARE, ROOT, Project, assert_same_arrays, wait_for
 
 from ffnflow.io.checkpoints import Checkpoints
-from ffnflow.settings.config import read_yaml
+from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.training.team import choose_servers
 
 

@@ -1,6 +1,5 @@
 """Tiled prediction: no seams, on any number of ranks, and after any interruption."""
 
-import itertools
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 import zarr
 from scipy import ndimage
 from scipy.special import softmax
-from support import BIN, ffnflow, wait_for, write_volume
+from support import BIN, StopAfter, ffnflow, wait_for, write_volume
 
 from ffnflow import layout
 from ffnflow.comm import Comm
@@ -139,11 +138,6 @@ def test_two_ranks_go_on_from_a_killed_job_and_equal_one_pass(flat):
     found = zarr.open_group(flat / "out.zarr", mode="r")["probabilities"][:]
     np.testing.assert_allclose(found, in_one_pass(flat), atol=1e-5)
     assert sorted(path.name for path in flat.iterdir()) == ["em.h5", "model", "out.zarr"]
-
-
-class StopAfter(threading.Event):
-    def __init__(self, tiles):
-        self.is_set = itertools.chain([False] * tiles, itertools.repeat(True)).__next__
 
 
 def test_the_tiles_of_another_model_are_not_kept(flat):

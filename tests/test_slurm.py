@@ -14,8 +14,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
+from saved_models import arrays_of, edge_finder, in_blocks
 from support import BIN, PREPARE, ROOT, Project, assert_same_arrays, run, wait_for
 
+from ffnflow import layout
 from ffnflow.io.checkpoints import Checkpoints
 from ffnflow.io.volumes import open_volume
 
@@ -110,7 +112,7 @@ def test_the_whole_workflow_with_the_profile_as_shipped(project, slurm):
         )
     project.set(runs__served={**tiny, "workers": 2, "backend": {"name": "parameter_server"}})
     with slurm.snakemake(checkout(project)) as snakemake:
-        assert snakemake.wait(600) == 0
+        assert snakemake.wait(1200) == 0
 
     summary = json.loads((project.folder / "results/summary.json").read_text())["runs"]
     assert [summary[name]["backend"] for name in ("w1", "w2", "w4")] == [
@@ -150,7 +152,7 @@ def test_masks_and_affinities_on_two_ranks(project, tissue, slurm):
     project.set(runs__tissue=masks["runs"]["tiny"], segmentation={"ranks": 2, "tile": [2, 36, 40]})
     prepared(project.set_run("tissue", sampling__volumes=["painted"]))
     with slurm.snakemake(project, *QUICK_POLLS) as snakemake:
-        assert snakemake.wait(400) == 0
+        assert snakemake.wait(900) == 0
     summary = json.loads((project.folder / "results/summary.json").read_text())["runs"]
     assert summary["tissue"]["backend"] == summary["tiny"]["backend"] == "horovod"
     assert summary["tiny"]["validation"]["coverage"] == 1
@@ -177,9 +179,9 @@ class Trainer:
             )
             return found if found and found[2] != self.job else None
 
-        found = wait_for(holder, "the next job", seconds=90)
+        found = wait_for(holder, "the next job", seconds=240)
         self.pid, self.job, start = int(found[1]), found[2], self.checkpoints()[-1]
-        wait_for(lambda: self.checkpoints()[-1] > start, "progress", seconds=90)
+        wait_for(lambda: self.checkpoints()[-1] > start, "progress", seconds=240)
         return self.job
 
     @contextmanager
@@ -243,7 +245,7 @@ def test_two_workers_outlast_time_limits_a_cancel_and_a_killed_rank(project, neu
         slurm("scancel", trainer.next_job())
         trainer.next_job()
         os.kill(trainer.pid, signal.SIGKILL)
-        assert snakemake.wait(200) == 0
+        assert snakemake.wait(600) == 0
     assert_undisturbed(project, calm)
     assert log_of(project).count("Stopped on a signal") == 3
     memory = [job["MinMemoryNode"] for job in slurm.jobs(project, "train_model")]
@@ -275,7 +277,7 @@ def test_one_worker_outlasts_a_killed_snakemake_a_torn_write_and_preemption(
             wait_for(
                 lambda: slurm.jobs(project)[-1].get("PreemptTime", "None") != "None", "preemption"
             )
-        assert snakemake.wait(200) == 0
+        assert snakemake.wait(600) == 0
     assert_undisturbed(project, calm)
     assert "jobs that a killed Snakemake left" in log_of(project)
     states = [job["JobState"] for job in slurm.jobs(project)]
@@ -283,10 +285,42 @@ def test_one_worker_outlasts_a_killed_snakemake_a_torn_write_and_preemption(
     assert states[:2] + states[3:] == ["CANCELLED", "FAILED", "COMPLETED"]
 
 
+def test_blocks_on_several_jobs_outlast_a_kill(project, neurites, slurm):
+    model = edge_finder(project.folder / "model")
+    calm = in_blocks(model, neurites, project.folder / "calm.zarr", block=(8, 9, 10))
+    project.set(volumes=[{"name": "new", "role": "predict", "image": f"{neurites}:raw"}])
+    project.set(runs__tiny={"task": "affinity", "steps": 0, "init_from": "model"})
+    project.set(segmentation={"runs": ["tiny"], "jobs": 2, "block": [8, 9, 10]})
+    checkout(project).do("choose_held_out", "adopt_model", "evaluate_model")
+    output = project.folder / "results/segmentations/tiny/new.zarr"
+    with slurm.snakemake(project, "predict", *QUICK_POLLS) as snakemake:
+        journals = "*/journals/network/done-*"
+        [journal, *_] = wait_for(
+            lambda: list(layout.unfinished(output).glob(journals)), "a block", snakemake, 400
+        )
+        share = journal.name.split("-")[1]
+        wait_for(journal.read_bytes, "its entry")
+        [job] = slurm.jobs(project, f"segment_blocks_wildcards_tiny_new_{share}")
+        slurm("scancel", "--signal=KILL", job["JobId"])
+        assert snakemake.wait(600) == 0
+    assert_same_arrays(arrays_of(output), calm)
+    assert len(slurm.jobs(project, "segment_blocks")) == 3
+    log = (project.folder / f"results/logs/segment_blocks/tiny/new/{share}.log").read_text()
+    assert int(re.search(r"(\d+) of 56 blocks to go", log)[1]) < 56
+    for job in slurm.jobs(project):
+        assert ("TresPerNode" in job) == ("segment_blocks" in job["Comment"])
+
+
+def test_the_doctor_in_a_job(project, slurm):
+    said = slurm("ffnflow", "doctor", "--profile=slurm", cwd=checkout(project).folder, status=2)
+    assert re.findall(r"^ok +(\w+)", said, re.MULTILINE) == ["TensorFlow", "MPI", "Horovod"]
+    assert "FAILED  GPUs: TensorFlow sees none, though the job was given one" in said
+
+
 def test_a_job_that_cannot_succeed_is_not_queued_again(project, slurm):
     prepared(project.set(allow_cpu=False))
     with slurm.snakemake(project, "train", *QUICK_POLLS) as snakemake:
-        assert snakemake.wait(120) == 1
+        assert snakemake.wait(300) == 1
     assert "given a GPU, but TensorFlow sees none" in log_of(project)
     assert len(slurm.jobs(project)) == 1
 

@@ -1,5 +1,6 @@
 import itertools
 import logging
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -210,3 +211,21 @@ def test_the_profiler_traces_the_chosen_steps(project):
         for event in line.events
     ]
     assert names.count("_loss_and_gradient") == 3
+
+
+def test_a_full_disk_costs_only_the_steps_since_the_last_checkpoint(project, monkeypatch, caplog):
+    project.set_run(records__checkpoint_steps=4).do(*PREPARE)
+    saves, save = itertools.count(), np.savez
+
+    def fills_up(file, **arrays):
+        if next(saves) == 2:
+            file.write(b"PK")
+            raise OSError("No space left on device")
+        save(file, **arrays)
+
+    monkeypatch.setattr(np, "savez", fills_up)
+    with pytest.raises(OSError, match="No space"):
+        project.do("train_model")
+    with caplog.at_level(logging.INFO):
+        project.do("train_model")
+    assert re.search("Resuming from step [48]", caplog.text) and "damaged" not in caplog.text

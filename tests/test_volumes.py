@@ -49,8 +49,11 @@ def test_each_format_reads_the_same_box(tmp_path, monkeypatch, form, dataset):
         ("v.h5", r"several datasets \(flat, raw\)"),
         ("v.h5:flat", r"shape \(6, 8, 5, 2\).*v.h5:flat\[0\]"),
         ("v.zarr:labels", "no dataset 'labels'.*Known: raw"),
-        ("text.h5:raw", "neither a readable HDF5 file nor a Zarr folder"),
-        (".", "holds no HDF5 dataset or Zarr array"),
+        ("text.h5:raw", "is none of HDF5, Zarr"),
+        (".", "is none of HDF5, Zarr"),
+        ("v.h5:raw[clahe]", "no dataset"),
+        ("v.h5:raw[scale=1]", "only one scale"),
+        ("v.h5:raw[bad=6]", "sections 0 to 5"),
     ],
 )
 def test_bad_references_are_explained(tmp_path, monkeypatch, reference, message):
@@ -67,7 +70,7 @@ def test_bad_references_are_explained(tmp_path, monkeypatch, reference, message)
     [
         (VOXELS[1:], {}, "is 6×8×10, but the labels .* are 5×8×10.*offset"),
         (VOXELS.T, {}, "axes look swapped"),
-        (VOXELS.astype("f4"), {}, "must be integers"),
+        (VOXELS / 2, {}, "must be integers"),
         (VOXELS[1:], {"offset": (2, 0, 0)}, "stick out"),
         (VOXELS, {"box": "0:7,:,:"}, "inside 0:6,0:8,0:10"),
         (VOXELS[:2], {"offset": (0, 0, 0), "box": "3:,:,:"}, "misses the labels"),

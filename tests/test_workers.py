@@ -1,6 +1,7 @@
 """Real MPI ranks and real Horovod."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,6 +31,28 @@ def test_two_ranks_equal_one_with_the_double_batch(project, neurites, backend):
         pd.read_csv(one.path("curve.csv")).drop(columns="seconds") for one in (alone, project)
     ]
     pd.testing.assert_frame_equal(*curves, atol=1e-4)
+
+
+def test_a_rank_that_cannot_see_the_checkpoint_goes_on_from_it_too(project, tmp_path_factory):
+    project.set_run(workers=2, backend__name="mpi").do(*PREPARE)
+    blind = shutil.copytree(project.folder, tmp_path_factory.mktemp("node") / "copy")
+    ranks = []
+    for folder in (project.folder, blind):
+        ranks += [
+            ":",
+            "-n",
+            1,
+            "-wdir",
+            folder,
+            BIN / "ffnflow",
+            "train",
+            project.folder / "config.yaml",
+        ]
+    project.set_run(steps=4).write()
+    run(BIN / "mpiexec", *ranks[1:])
+    project.set_run(steps=8).write()
+    assert "Resuming from step 4" in run(BIN / "mpiexec", *ranks[1:])
+    assert project.json("training.json")["steps"] == 8
 
 
 def test_a_signal_to_one_rank_makes_both_save_and_stop(project):

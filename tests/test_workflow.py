@@ -63,6 +63,8 @@ def test_the_report_loads_in_a_browser(finished):
         assert page.inner_text("h1") == TITLE
         verdict = page.inner_text(".verdict")
         assert "undertrained" in verdict and "Calling every voxel the object" in verdict
+        assert "48 fields of view in 12 steps" in verdict and "labelled voxels" in verdict
+        assert "training loss" in verdict
 
 
 REPORT = {"write_report"}

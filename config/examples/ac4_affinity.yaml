@@ -1,5 +1,5 @@
-# Affinities on the thick sections of AC4, sized for two CPU cores. docs/results.md says where to
-# get the volume, and what this run reaches.
+# Affinities on the thick sections of AC4, sized for two CPU cores. docs/credits.md says where to
+# get the volume.
 volumes:
   - {name: upper, role: train, image: "data/ac4/ac4.h5:raw", labels: "data/ac4/ac4.h5:labels", box: "0:60,:,:"}
   - {name: middle, role: validation, image: "data/ac4/ac4.h5:raw", labels: "data/ac4/ac4.h5:labels", box: "60:80,:,:"}

@@ -1,5 +1,5 @@
 # Affinities on the FIB-25 training sample, split as in fib25_ffn.yaml and sized for two CPU cores.
-# docs/results.md says where to get the volume, and what this run reaches.
+# docs/credits.md says where to get the volume.
 volumes:
   - {name: upper, role: train, image: "data/fib25/training_sample2.h5:raw", labels: "data/fib25/training_sample2.h5:labels", box: "0:160,:,:"}
   - {name: lower, role: validation, image: "data/fib25/training_sample2.h5:raw", labels: "data/fib25/training_sample2.h5:labels", box: "160:250,:,:"}

@@ -1,27 +1,26 @@
 # An FFN and an affinity network on the FIB-25 training sample, compared on whole neurons and sized
-# for two CPU cores. docs/results.md says where to get the volume, and what this run reaches.
+# for two CPU cores. docs/credits.md says where to get the volume.
 volumes:
   - {name: upper, role: train, image: "data/fib25/training_sample2.h5:raw", labels: "data/fib25/training_sample2.h5:labels", box: "0:160,:,:"}
   - {name: lower, role: validation, image: "data/fib25/training_sample2.h5:raw", labels: "data/fib25/training_sample2.h5:labels", box: "160:250,:,:"}
 runs:
   flood:
     task: ffn
-    steps: 16000
-    batch_size: 3
-    workers: 2
+    steps: 8000
+    batch_size: 6
     model: {network: multiscale, fov: [25, 25, 25], deltas: [6, 6, 6]}
     loss: {object_weight: 1.8}
     sampling: {policy: max_pred_moves, max_passes: 6, move_threshold: 0.7}
     optimizer: {learning_rate: 1.5e-3, average_decay: 0.998}
     records: {keep_recent: 1}
+    segmentation: {evaluate: true, split_bias: false}
   affinities:
     task: affinity
-    steps: 5200
-    batch_size: 1
-    workers: 2
+    steps: 1200
+    batch_size: 2
     model: {features: 16, growth: 2, pools: [2, 2, 2], padding: same, fov: [40, 40, 40], norm: batch}
     augment: {intensity: {}}
     loss: {name: bce, balance_clip: 0.25}
     optimizer: {learning_rate: 3.0e-3}
-    records: {checkpoint_seconds: 0, checkpoint_steps: 400, keep_recent: 4}
     segmentation: {tile: [96, 128, 128], context: 16, seed_radius: 4}
+evaluation: {checkpoints: 1}

@@ -1,5 +1,5 @@
-# An FFN on the FIB-25 training sample, sized for two CPU cores. docs/results.md says where to
-# get the volume, and what this run reaches.
+# An FFN on the FIB-25 training sample, sized for two CPU cores. docs/credits.md says where to get
+# the volume.
 volumes:
   - name: upper
     role: train

@@ -5,6 +5,7 @@
 # `segmentation.ranks`.
 
 make_example: {place: login}
+stage_volume: {place: cpu, cores: 2, memory_mb: 1000}
 measure_volume: {place: cpu, cores: 1, memory_mb: 800, minutes: 60}
 compute_partitions: {place: cpu, cores: 2, memory_mb: 1000, minutes: 120}
 build_coordinates: {place: cpu, cores: 1, memory_mb: 1000, minutes: 120}
@@ -13,4 +14,7 @@ adopt_model: {place: login}
 train_model: {place: gpu, cores: 2, memory_mb: 2900}
 evaluate_model: {place: gpu, cores: 2, memory_mb: 2900, minutes: 120}
 predict_volume: {place: gpu, cores: 2, memory_mb: 2000}
+segment_blocks: {place: gpu, cores: 2, memory_mb: 2000}
+fragment_blocks: {place: cpu, cores: 1, memory_mb: 800}
+stitch_blocks: {place: cpu, cores: 2, memory_mb: 800}
 write_report: {place: login}

@@ -1,13 +1,16 @@
 """Train and evaluate flood-filling networks with Snakemake.
 
-The public interface is the `ffnflow` command, the workflow and its config. Every module of this
-package is private, and may change in any release.
+The public interface is the `ffnflow` command, the workflow and its config, and `SNAKEFILE`. Every
+module of this package is private, and may change in any release.
 """
 
 import os as _os
 from importlib.metadata import version as _version
 
-__all__ = ["__version__"]
+from ffnflow import layout as _layout
+
+__all__ = ["SNAKEFILE", "__version__"]
+SNAKEFILE = str(_layout.shipped("Snakefile"))  # for another workflow's `module` or `include`
 __version__ = _version("ffnflow")
 
 # TensorFlow and Keras read these once, on import. oneDNN is off by default on many CPUs, and 3-D

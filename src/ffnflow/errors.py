@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -29,3 +30,12 @@ def raise_if_passing(error: Exception) -> None:
     """A file server's hiccup is not the user's mistake, and the job deserves another try."""
     if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
         raise error
+
+
+@contextmanager
+def noting(problems: list[str]) -> Iterator[None]:
+    """Go on after a user's mistake, so that all can be listed at once."""
+    try:
+        yield
+    except UserError as error:
+        problems += [str(error)] * (str(error) not in problems)

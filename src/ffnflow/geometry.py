@@ -51,6 +51,10 @@ class Box:
         return Box((0, 0, 0), vec3(shape))
 
     @staticmethod
+    def of_slices(slices: tuple[slice, ...]) -> "Box":
+        return Box(vec3(axis.start for axis in slices), vec3(axis.stop for axis in slices))
+
+    @staticmethod
     def around(center: Vec3, size: Vec3) -> "Box":
         """An even size has one voxel more after the centre than before it."""
         before = vec3((n - 1) // 2 for n in size)

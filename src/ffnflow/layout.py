@@ -8,12 +8,17 @@ REPORT = RESULTS / "report.html"
 SUMMARY = RESULTS / "summary.json"
 TABLES = RESULTS / "tables"
 PREDICTIONS = RESULTS / "predictions"
+STAGED = RESULTS / "staged"
+SEGMENTATIONS = RESULTS / "segmentations"
 
 # In a folder of checkpoints.
 CURVE = "curve.csv"
 VALIDATION_CURVE = "validation.csv"
 
-JOURNALS = "done-*"  # in an unfinished prediction
+JOURNALS = "done-*"  # in an unfinished output
+MARKER = ".done"  # what Snakemake is told of in a segmentation
+
+STAGED_SECTIONS = 16  # in a chunk of a staged volume, and so in memory at a time
 
 EXAMPLE_SHAPES = {
     "train": (80, 88, 96),
@@ -27,6 +32,10 @@ EXAMPLE_SHAPES = {
 def example(name: str) -> Path:
     """A config that names one of these files gets it generated."""
     return RESULTS / "example" / f"{name}.h5"
+
+
+def staged(volume: str) -> Path:
+    return STAGED / f"{volume}.zarr"
 
 
 def statistics(volume: str) -> Path:
@@ -46,8 +55,21 @@ def prediction(label: str) -> Path:
     return PREDICTIONS / f"{label}.zarr"
 
 
-def unfinished(prediction: Path) -> Path:
-    return prediction.with_name(f".{prediction.name}.unfinished")
+def segmentation(label: str) -> Path:
+    """The label is `<run>/<volume>`."""
+    return SEGMENTATIONS / f"{label}.zarr"
+
+
+def segmentation_marker(label: str) -> Path:
+    return segmentation(label) / MARKER
+
+
+def job_marker(rule: str, label: str) -> Path:
+    return SEGMENTATIONS / f".{rule}" / label
+
+
+def unfinished(output: Path) -> Path:
+    return output.with_name(f".{output.name}.unfinished")
 
 
 class RunFiles:

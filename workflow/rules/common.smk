@@ -30,21 +30,29 @@ with without_traceback():
 
 PLACE = slurm.Cluster(SITE, CONFIG.allow_cpu, logger.warning) if SITE else OneMachine()
 RUN = layout.RunFiles("{run}")
-PREDICTIONS = list(map(layout.prediction, PLAN.labels("predict_volume")))
+PREDICTIONS = [
+    *map(layout.prediction, PLAN.labels("predict_volume")),
+    *map(layout.segmentation_marker, PLAN.labels("stitch_blocks")),
+]
 
-workflow.localrules(*PLACE.login_rules)
+# In a module, the rules may have other names.
+renamed = workflow.modifier.modify_rulename
+RULES = {renamed(planned.job.rule): planned.job.rule for planned in PLAN.all_jobs()}
+
+workflow.localrules(*map(renamed, PLACE.login_rules))
 
 if workflow.is_main_process:
     for warning in PLAN.warnings:
         logger.warning(f"Warning: {warning}")
 
 
-onstart:
+def prepare():
     with without_traceback():
         # Kept on the workflow, so that it is held for as long as Snakemake lives.
         workflow.ffnflow_lock = Lock(layout.LOCK, "Another Snakemake is at work here")
         if SITE:
-            PLACE.take_over(PLAN.all_jobs(), alone=workflow.ffnflow_lock.is_enforced)
+            jobs = [planned.job for planned in PLAN.all_jobs()]
+            PLACE.take_over(jobs, alone=workflow.ffnflow_lock.is_enforced)
             adapters.hand_down(CONFIG, SITE)
             adapters.decide_retries_with(deserves_another_try)
             adapters.notice_every_end()
@@ -52,9 +60,12 @@ onstart:
             restart(name)
 
 
+adapters.on_start(workflow, prepare)
+
+
 def deserves_another_try(job):
-    if PLAN.labels(job.rule.name):
-        return PLACE.allow_another_try(PLAN.job_for(job.rule.name, job.wildcards).job)
+    if rule := RULES.get(job.rule.name):
+        return PLACE.allow_another_try(PLAN.job_for(rule, job.wildcards).job)
 
 
 def any_label(rule):
@@ -68,12 +79,15 @@ wildcard_constraints:
     geometry=any_label("build_coordinates"),
     run=any_label("evaluate_model"),
     prediction=any_label("predict_volume"),
+    segmentation=any_label("stitch_blocks"),
+    share=any_label("segment_blocks"),
+    staged=any_label("stage_volume"),
 
 
 def inputs(rule):
     def files(wildcards):
         planned = PLAN.job_for(rule, wildcards)
-        return [*planned.inputs, *map(ancient, planned.waits_for)]
+        return [*planned.files(), *map(ancient, planned.waits_for)]
 
     return files
 
@@ -98,7 +112,7 @@ def resources(rule):
 
 def settings(rule):
     """The param whose change reruns the job."""
-    return lambda wildcards: PLAN.job_for(rule, wildcards).job.fingerprint()
+    return lambda wildcards: PLAN.job_for(rule, wildcards).fingerprint()
 
 
 def command(rule):

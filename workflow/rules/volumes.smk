@@ -16,6 +16,26 @@ rule make_example:
         "{params.command} 2>&1 | tee {log.text:q}"
 
 
+rule stage_volume:
+    """Copy arrays that are slow to read at random to Zarr, with their options applied."""
+    input:
+        inputs("stage_volume"),
+    output:
+        directory(layout.staged("{staged}")),
+    log:
+        **logs("stage_volume", "{staged}"),
+    benchmark:
+        layout.benchmark("stage_volume", "{staged}")
+    threads: threads("stage_volume")
+    resources:
+        **resources("stage_volume"),
+    params:
+        settings=settings("stage_volume"),
+        command=command("stage_volume"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"
+
+
 rule measure_volume:
     """Find a volume's mean and standard deviation, and a digest of its content."""
     input:

@@ -1,27 +1,23 @@
-"""What each command does."""
+"""The commands that take a config, or the original tools' files."""
 
 import argparse
 import importlib
-import json
 import logging
 import os
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from ffnflow import layout
 from ffnflow.comm import Comm
 from ffnflow.errors import UserError, suggest
-from ffnflow.io.skeletons import is_skeleton_path
 from ffnflow.planning.launch import mpiexec
 from ffnflow.planning.plan import Plan
 from ffnflow.planning.snakemake import RESTART_VARIABLE
-from ffnflow.settings.base import explained
-from ffnflow.settings.config import Config, parse_config, read_yaml
-from ffnflow.settings.segmentation import PredictionSettings, SegmentationSettings
-from ffnflow.settings.volumes import SkeletonSource, VolumeSource
+from ffnflow.settings.config import Config, parse_config
+from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.stages import checkpoint_folders
 from ffnflow.stages.runner import Machine, import_tensorflow, run_job, share_of_cores, was_given_gpu
 
@@ -35,7 +31,9 @@ class Stage(NamedTuple):
 
 _BEFORE_A_NETWORK = ("measure_volume", "choose_held_out")
 STAGES = {
-    "partitions": Stage("Class the voxels of each volume.", ("make_example", "compute_partitions")),
+    "partitions": Stage(
+        "Class the voxels of each volume.", ("make_example", "stage_volume", "compute_partitions")
+    ),
     "coordinates": Stage("Draw training centres, alone or under mpiexec.", ("build_coordinates",)),
     "train": Stage(
         "Train a run, with one MPI rank a worker.",
@@ -45,18 +43,12 @@ STAGES = {
         "Choose, save and score a run's model.", (*_BEFORE_A_NETWORK, "evaluate_model")
     ),
     "predict": Stage(
-        "Apply mask models, alone or under mpiexec: those of a config, or one to one image.",
-        ("predict_volume",),
+        "Apply a config's models to its volumes, or a mask model to an image. It takes mpiexec.",
+        ("predict_volume", "segment_blocks", "fragment_blocks", "stitch_blocks"),
     ),
     "report": Stage("Write the report, summary.json and the tables.", ("write_report",)),
 }
 COMPAT_TOOLS = ("compute_partitions", "build_coordinates", "train", "train_mask")
-UNSEGMENTED = {
-    "fill": "take the nearest segment",
-    "exclude": "are left out",
-    "segment": "count as one segment",
-}
-_OF_AN_IMAGE = ("box", "mean", "stddev", "voxel_size")
 _CHOOSES_CORES = ("-c", "-j", "-e", "--cores", "--jobs", "--executor", "--profile")
 _RULES_OF_A_RUN = ("choose_held_out", "adopt_model", "train_model", "evaluate_model")
 _RULES_OF_VOLUMES = ("measure_volume", "compute_partitions", "build_coordinates")
@@ -109,8 +101,11 @@ def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm
         if run is None and len(config.runs) > 1:
             raise UserError(f"Choose a run with --run: {', '.join(config.runs)}.")
         run = _check_run(run or next(iter(config.runs)), config)
-    if name == "predict" and not plan.labels("predict_volume"):
-        raise UserError("Nothing to predict: that takes a mask run, and a volume of role predict.")
+    if name == "predict" and not any(map(config.applied_to, config.runs)):
+        raise UserError(
+            "Nothing to predict: that takes a volume of role predict, and a mask run or "
+            "segmentation.runs."
+        )
     trains = name == "train" and run in plan.labels("train_model")
     if trains and (ranks := plan.job("train_model", str(run)).ranks) != comm.size:
         raise UserError(
@@ -137,70 +132,6 @@ def run_stage(name: str, path: Path | None, run: str | None, restart: bool, comm
                     f"{missing} does not exist yet. The stages run in this order: "
                     f"{', '.join(STAGES)}."
                 )
-
-
-def _given(arguments: argparse.Namespace, *keys: str) -> dict[str, Any]:
-    return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
-
-
-def _model_image_output(
-    arguments: argparse.Namespace, *keys: str
-) -> tuple[Path, VolumeSource, Path]:
-    model, image, output = arguments.paths
-    with explained(arguments.command):
-        source = VolumeSource(name="image", image=image, **_given(arguments, *_OF_AN_IMAGE, *keys))
-    return Path(model).expanduser(), source, Path(output).expanduser().absolute()
-
-
-def predict(arguments: argparse.Namespace, comm: Comm) -> None:
-    of_tiles = _given(arguments, "tile", "context", "probabilities", "blank_variance")
-    if len(arguments.paths) <= 1 and not (of_tiles or _given(arguments, "network", *_OF_AN_IMAGE)):
-        config = Path(*arguments.paths) if arguments.paths else None
-        return run_stage("predict", config, arguments.run, False, comm)
-    if len(arguments.paths) != 3 or arguments.run:
-        raise UserError("Give `CONFIG [--run RUN]`, or `MODEL IMAGE OUT` with the other options.")
-    paths = _model_image_output(arguments)
-    with explained("predict"):
-        settings = PredictionSettings(**of_tiles)
-    machine = Machine(comm, share_of_cores(comm), was_given_gpu())
-    machine.listen_for_stop()
-    import_tensorflow()
-    from ffnflow.stages.predict_volume import predict
-
-    return predict(*paths, settings, arguments.network, machine)
-
-
-def segment(arguments: argparse.Namespace, comm: Comm) -> None:
-    if comm.size > 1:
-        raise UserError("segment works in one process. Start it without mpiexec.")
-    paths = _model_image_output(arguments, "exclude", "membrane")
-    keys = SegmentationSettings.model_fields.keys() & vars(arguments).keys()
-    changes = _given(arguments, *keys)
-    import_tensorflow()
-    from ffnflow.stages.segmenting import segment
-
-    segment(
-        *paths, changes, arguments.network, Machine(comm, share_of_cores(comm), was_given_gpu())
-    )
-
-
-def score(arguments: argparse.Namespace) -> None:
-    from ffnflow.stages.score import score, score_skeletons
-
-    if is_skeleton_path(Path(arguments.truth).expanduser()):
-        source = SkeletonSource(path=arguments.truth, unit=arguments.unit)
-        scores, treatment = score_skeletons(source, arguments.segmentation), "omit"
-        remark = "An edge with an unsegmented end is omitted."
-    else:
-        treatment = arguments.unsegmented
-        scores = score(arguments.truth, arguments.segmentation, treatment)
-        remark = f"Unsegmented voxels ({1 - scores['coverage']:.2%}) {UNSEGMENTED[treatment]}."
-    if arguments.json:
-        print(json.dumps({**scores, "unsegmented": treatment}))
-        return
-    for key, value in scores.items():
-        print(f"{key:24}{value:.{4 * isinstance(value, float)}f}")
-    print(remark)
 
 
 def import_checkpoint(arguments: argparse.Namespace) -> None:

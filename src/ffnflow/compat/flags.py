@@ -10,7 +10,7 @@ from absl import flags as absl
 from pydantic import AfterValidator
 
 from ffnflow.errors import UserError, suggest
-from ffnflow.io.volumes import split_reference
+from ffnflow.io.references import split_reference
 from ffnflow.settings.base import Extent, Settings, explained
 
 # Typed as x,y,z, and held as z,y,x like everything else.

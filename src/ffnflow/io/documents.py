@@ -52,11 +52,13 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
         raise DamagedFile(f"The {kind} file {path} is damaged: {error}.") from None
 
 
-def write_archive(path: Path, kind: str, header: Mapping[str, Any], arrays: Arrays) -> None:
+def write_archive(
+    path: Path, kind: str, header: Mapping[str, Any], arrays: Arrays, compress: bool = False
+) -> None:
     """Write a NumPy .npz file that also holds a JSON header."""
     members: dict[str, Any] = {"header": np.bytes_(json.dumps(_stamped(kind, header))), **arrays}
     with atomic_path(path) as partial, partial.open("wb") as file:
-        np.savez(file, **members)
+        (np.savez_compressed if compress else np.savez)(file, **members)
 
 
 def read_archive(path: Path, kind: str, prefix: str = "") -> tuple[dict[str, Any], Arrays]:

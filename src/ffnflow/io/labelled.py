@@ -20,12 +20,7 @@ def has_id(labels: np.ndarray, ids: Iterable[int]) -> np.ndarray:
 
 
 def check_labels(labels: Volume) -> Volume:
-    if labels.dtype.kind not in "iu":
-        raise UserError(
-            f"{labels.reference} holds {labels.dtype}, but labels must be integers. "
-            "Check that image and labels are not swapped, or save the labels as uint64."
-        )
-    return labels
+    return labels if labels.dtype.kind in "iu" else labels.as_integers()
 
 
 def checked_box(source: VolumeSource, image: Volume) -> Box:
@@ -97,6 +92,11 @@ class LabelledVolume:
         if self._exclude:
             self._exclude_shift, self._exclude_scale = self._place_exclude(self._exclude)
 
+    @property
+    def image_volume(self) -> Volume:
+        """In its own frame."""
+        return self._image
+
     def _stated_offset(self) -> Vec3:
         image, labels = self._image, self._labels
         ours, theirs = image.voxel_size, labels.voxel_size
@@ -106,7 +106,7 @@ class LabelledVolume:
                 f"{labels.reference} {show(theirs)} nm. Use one scale, or if an attribute is "
                 "wrong, give `offset: [0, 0, 0]` to align them voxel by voxel."
             )
-        if labels.offset_nm is None:
+        if labels.offset_nm is None or (image.offset_nm is None and labels.shape == image.shape):
             if labels.shape != image.shape:
                 swapped = sorted(labels.shape) == sorted(image.shape)
                 raise UserError(

@@ -26,6 +26,7 @@ class Normalisation(Settings):
     mean: float
     stddev: float
     per_volume: bool  # each volume was scaled by its own statistics; these are their averages
+    equalised: bool = False  # the training images went through CLAHE
 
 
 class _Card(Settings):

@@ -51,8 +51,8 @@ class GrowingPrediction:
     def is_finished(self) -> bool:
         return PREDICTION.made_from(self._path) == groups.digest(self._identity)
 
-    def start(self, tiles: int) -> np.ndarray:
-        """On one rank. Returns which tiles an earlier job of the same identity has finished."""
+    def start(self) -> None:
+        """On one rank. What an earlier job of the same identity has finished is kept."""
         record = self._folder / "job.json"
         earlier = json.loads(record.read_bytes()) if record.exists() else {}
         if earlier != self._identity:
@@ -68,20 +68,13 @@ class GrowingPrediction:
                     self._folder / name, shape, dtype, chunks, self._attributes
                 )
             write_text(record, canonical_json(self._identity))
-        done = np.zeros(tiles, bool)
-        for journal in self._folder.glob(layout.JOURNALS):
-            whole = journal.stat().st_size // 8  # a kill may have torn the last entry
-            done[np.fromfile(journal, "<i8", whole)] = True
-        return done
 
     def open(self) -> None:
         self._arrays = {name: groups.open_zarr_array(self._folder / name) for name in self._shapes}
 
-    def write(self, box: Box, arrays: Mapping[str, np.ndarray], tile: int, journal: str) -> None:
+    def write(self, box: Box, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in self._arrays.items():
             groups.write_zarr(array[box.slices], arrays[name], self._folder)
-        with (self._folder / layout.JOURNALS.replace("*", journal)).open("ab") as file:
-            file.write(tile.to_bytes(8, "little"))
 
     def finish(self) -> None:
         """On one rank, once every tile is written."""

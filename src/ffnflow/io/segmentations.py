@@ -1,18 +1,40 @@
 """A segmentation: its `labels`, and the fragments and scored graph that they were cut from."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from ffnflow.geometry import Vec3
 from ffnflow.io import groups
 from ffnflow.io.atomic import atomic_folder, atomic_path
 
 _CHUNK = 64
+
+
+Merges = tuple[np.ndarray, np.ndarray]  # as `merges` and `merge_scores` below
+
+
+class Edges(NamedTuple):
+    ends: np.ndarray
+    sums: np.ndarray
+    counts: np.ndarray
+    positions: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> "Edges":
+        return Edges(*(column[chosen] for column in self))
+
+    def moved(self, ids_before: int | np.uint64, corner: Vec3) -> "Edges":
+        ends = self.ends.astype(np.uint64) + ids_before
+        return self._replace(ends=ends, positions=(self.positions + corner).astype(np.int32))
+
+    @staticmethod
+    def joined(tables: Iterable["Edges"]) -> "Edges":
+        return Edges(*map(np.concatenate, zip(*tables, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -21,15 +43,25 @@ class FragmentGraph:
     edges: np.ndarray  # (n, 2) neighbouring fragments
     edge_sums: np.ndarray  # of the affinities across each contact, or an FFN's one score
     edge_counts: np.ndarray
+    edge_positions: np.ndarray  # (n, 3) voxels at which they meet
     merges: np.ndarray  # (m, 2), in the order of their making: a fragment of each side
     merge_scores: np.ndarray
     # Where each fragment was started, if they come straight from flood filling.
     seeds: np.ndarray = field(default_factory=lambda: np.empty((0, 3), int))
     tally: Mapping[str, float] = field(default_factory=dict)  # of the work, and of what was dropped
 
+    @property
+    def edge_table(self) -> Edges:
+        return Edges(self.edges, self.edge_sums, self.edge_counts, self.edge_positions)
+
+    @property
+    def tables(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in _GRAPH if name != "fragments"}
+
 
 _GRAPH = tuple(one.name for one in fields(FragmentGraph) if one.name != "tally")
-SEGMENTATION = groups.Format("segmentation", ("labels", *_GRAPH))
+_OF_BLOCKS = ("affinities", "block_starts", "lookup")
+SEGMENTATION = groups.Format("segmentation", ("labels", *_GRAPH, *_OF_BLOCKS))
 
 _FILTERS = {
     "seeds_excluded": "were excluded",
@@ -48,14 +80,23 @@ def describe_filters(tally: Mapping[str, float]) -> str:
     return text
 
 
-def read_graph(path: Path) -> FragmentGraph:
+def _read(path: Path, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if groups.is_hdf5(path):
         with h5py.File(path, "r") as file:
-            arrays, tally = {name: file[name][:] for name in _GRAPH}, file.attrs["tally"]
-    else:
-        arrays = {name: groups.open_zarr_array(path / name).read().result() for name in _GRAPH}
-        tally = groups.zarr_attributes(path)["tally"]
-    return FragmentGraph(**arrays, tally=json.loads(tally))
+            return dict(file.attrs), {name: file[name][:] for name in names}
+    arrays = {name: groups.open_zarr_array(path / name).read().result() for name in names}
+    return groups.zarr_attributes(path), arrays
+
+
+def read_graph(path: Path) -> FragmentGraph:
+    stamp, arrays = _read(path, _GRAPH)
+    return FragmentGraph(**arrays, tally=json.loads(stamp["tally"]))
+
+
+def read_merges(path: Path) -> tuple[int, Merges]:
+    """The number of fragments and their merges, without reading a volume."""
+    stamp, arrays = _read(path, ("merges", "merge_scores"))
+    return int(stamp["fragment_count"]), (arrays["merges"], arrays["merge_scores"])
 
 
 def write_segmentation(
@@ -68,7 +109,8 @@ def write_segmentation(
     """`made_from` identifies the graph. `attributes` go on the two volumes."""
     arrays = {"labels": lookup.astype(np.uint64)[graph.fragments]}
     arrays |= {name: getattr(graph, name) for name in _GRAPH}
-    stamp = SEGMENTATION.stamp(made_from) | {"tally": json.dumps(graph.tally)}
+    facts = {"tally": json.dumps(graph.tally), "fragment_count": len(lookup) - 1}
+    stamp = SEGMENTATION.stamp(made_from) | facts
     if groups.is_hdf5(path):
         with atomic_path(path) as partial, h5py.File(partial, "w") as file:
             file.attrs.update(stamp)

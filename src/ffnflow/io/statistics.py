@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import random
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ffnflow.settings.volumes import Membrane, VolumeSource
 
 BLOCK: Vec3 = (128, 256, 256)  # part of the digest's definition
 _CONTEXT: Vec3 = (32, 32, 32)  # the image around placed labels may be far too large to read
+_SAMPLED_BLOCKS = 16
 CACHE_BYTES = 1 << 30  # for all volumes of a process
 
 
@@ -58,6 +60,7 @@ class VolumeStatistics(Settings):
     labels_digest: str
     foreground_digest: str | None = None
     labelled_voxels: int
+    equalised: bool = False
 
     def write(self, path: Path) -> None:
         write_json(path, "volume", self.changed())
@@ -92,26 +95,69 @@ def measure(source: VolumeSource) -> VolumeStatistics:
         for ids, known in zip(labels, all_known, strict=True):
             labelled += int(np.count_nonzero(known & (ids != 0)))
             digest.update(ids.astype("<u8").tobytes() + np.packbits(known).tobytes())
+    of_labels = {
+        "labels_digest": digest.hexdigest(),
+        "foreground_digest": foreground.hexdigest() if source.foreground else None,
+        "labelled_voxels": labelled,
+    }
+    return _of_image(volume, None).model_copy(update=of_labels)
+
+
+def sampled(source: VolumeSource) -> VolumeStatistics:
+    """Of the image alone, and of only some blocks of a large one."""
+    return _of_image(LabelledVolume(source), _SAMPLED_BLOCKS)
+
+
+def blank_sections(volume: LabelledVolume) -> list[int]:
+    """Those of one grey value that have labels, by the image's numbers."""
+    whole = volume.label_box
+    lowest, highest = np.full(whole.shape[0], np.inf), np.full(whole.shape[0], -np.inf)
+    for box in whole.blocks(BLOCK):
+        image, at = volume.image(box), box.slices_in(whole)[0]
+        lowest[at] = np.minimum(lowest[at], image.min(axis=(1, 2)))
+        highest[at] = np.maximum(highest[at], image.max(axis=(1, 2)))
+    sections = list(whole.blocks((1, *whole.shape[1:])))
+    return [
+        box.start[0] + volume.offset[0]
+        for box in map(sections.__getitem__, np.flatnonzero(lowest == highest))
+        if ((labels := volume.labels(box)) * volume.known(box, labels)).any()
+    ]
+
+
+def warning_about_sections(volume: LabelledVolume) -> str | None:
+    if not (blank := " ".join(map(str, blank_sections(volume)))):
+        return None
+    return (
+        f"Volume {volume.source.name!r} has labels in the blank sections {blank}. Add "
+        f"[bad={blank}] to its image to replace them with their neighbours."
+    )
+
+
+def _of_image(volume: LabelledVolume, most_blocks: int | None) -> VolumeStatistics:
+    source = volume.source
+    blocks = list((volume.label_box.grow(_CONTEXT) & volume.image_box).blocks(BLOCK))
+    if most_blocks and len(blocks) > most_blocks:
+        blocks = random.Random(0).sample(blocks, most_blocks)
     given: list[VolumeSource | Membrane] = [source, *filter(None, [source.membrane])]
     return VolumeStatistics(
         source=source,
         voxel_size=volume.voxel_size,
-        channels=[_measure_channel(volume, channel, one) for channel, one in enumerate(given)],
-        labels_digest=digest.hexdigest(),
-        foreground_digest=foreground.hexdigest() if source.foreground else None,
-        labelled_voxels=labelled,
+        channels=[_measure_channel(volume, blocks, *one) for one in enumerate(given)],
+        labels_digest="",
+        labelled_voxels=0,
+        equalised=volume.image_volume.is_equalised,
     )
 
 
 def _measure_channel(
-    volume: LabelledVolume, channel: int, given: VolumeSource | Membrane
+    volume: LabelledVolume, blocks: Sequence[Box], channel: int, given: VolumeSource | Membrane
 ) -> ChannelStatistics:
-    region = volume.label_box.grow(_CONTEXT) & volume.image_box
+    voxels = sum(box.voxels for box in blocks)
     digest, total, squares = hashlib.sha256(), 0.0, 0.0
     # Sums are taken around one voxel's value, against cancellation.
-    pivot = float(volume.image(Box.around(region.start, (1, 1, 1)), channel).item())
+    pivot = float(volume.image(Box.around(blocks[0].start, (1, 1, 1)), channel).item())
     lowest = highest = pivot
-    for box in region.blocks(BLOCK):
+    for box in blocks:
         block = volume.image(box, channel)
         lowest, highest = min(lowest, float(block.min())), max(highest, float(block.max()))
         for section in block:
@@ -121,8 +167,8 @@ def _measure_channel(
     reference = given.path if isinstance(given, Membrane) else given.image
     if not math.isfinite(squares):
         raise UserError(f"{reference} holds NaN or infinite values. Replace them with numbers.")
-    mean = total / region.voxels
-    stddev = math.sqrt(max(squares / region.voxels - mean**2, 0))
+    mean = total / voxels
+    stddev = math.sqrt(max(squares / voxels - mean**2, 0))
     if not (given.stddev or stddev):
         raise UserError(
             f"Volume {volume.source.name!r}: every voxel of {reference} in the box is {pivot:g}. "

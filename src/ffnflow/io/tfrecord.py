@@ -4,7 +4,10 @@ A record is its length (uint64), that length's checksum, the Example, and the Ex
 An Example has `label_volume_name` (bytes) and `center` (three int64, in x,y,z order).
 """
 
+import gzip
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -113,3 +116,17 @@ def encode_records(centers: np.ndarray, volumes: np.ndarray, names: Sequence[str
         out,
     )
     return igzip.compress(out[:used].data, compresslevel=1, mtime=0)
+
+
+def first_record_bytes(path: Path) -> int | None:
+    """None unless the file starts like a TFRecord stream, in gzip or not."""
+    try:
+        with path.open("rb") as file:
+            is_gzip = file.read(2) == b"\x1f\x8b"
+        with gzip.open(path) if is_gzip else path.open("rb") as file:
+            start = file.read(12)
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        return None
+    expected = np.frombuffer(start.ljust(12), np.uint8).copy()
+    _put_checksum(expected, 0, 8)
+    return int.from_bytes(start[:8], "little") if expected.tobytes() == start else None

@@ -1,8 +1,5 @@
 """`open_volume`: the one way to read voxels, lazily and by box."""
 
-import json
-import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,16 +8,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ffnflow.errors import UserError, raise_if_passing, suggest
+from ffnflow.errors import UserError, raise_if_passing
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, vec3
+from ffnflow.io import preparation
+from ffnflow.io.formats.chunked import is_chunked, open_chunked
+from ffnflow.io.formats.hdf5 import open_hdf5
+from ffnflow.io.formats.sections import TIFF_SUFFIXES, open_sections, open_tiff, section_files
+from ffnflow.io.formats.stored import Read, Stored
+from ffnflow.io.references import OPTIONS, split_options, split_reference
 
 DEFAULT_CACHE_BYTES = 16 << 20
-MAIN_ARRAY = "main_array"  # an attribute of our own outputs: what their bare path stands for
-_CHANNEL = re.compile(r"\[(\d+)\]$")
 
 Reader = Callable[[Box], np.ndarray]
-_Read = Callable[[tuple[slice, ...]], np.ndarray]
-_Opened = tuple[tuple[int, ...], np.dtype, Mapping[str, Any], _Read]
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,10 @@ class Volume:
     shape: Vec3
     dtype: np.dtype
     attributes: Mapping[str, Any]
-    _read: _Read
+    _read: Read
+    levels: int = 0  # of the pyramid that it is one of
+    is_slow: bool = False  # to read at random
+    notes: tuple[str, ...] = ()  # for the user
 
     @property
     def box(self) -> Box:
@@ -46,6 +48,34 @@ class Volume:
     def offset_nm(self) -> VoxelSize | None:
         return self._triple("offset")
 
+    @property
+    def is_equalised(self) -> bool:
+        return bool(self.attributes.get(preparation.EQUALISED))
+
+    @property
+    def looks_like_labels(self) -> bool:
+        """Images have at most 16 bits. Our own predictions have fewer too."""
+        is_wide = self.dtype.itemsize > 2 or "image_origin" in self.attributes
+        return self.dtype.kind in "iu" and is_wide
+
+    def as_integers(self) -> "Volume":
+        """Floats stand for labels if they are whole, and too small to have been rounded."""
+        exact = 2 ** (np.finfo(self.dtype).nmant + 1)
+
+        def read(at: tuple[slice, ...]) -> np.ndarray:
+            values = self._read(at)
+            if (wrong := ~((values == values.round()) & (abs(values) < exact))).any():
+                raise UserError(
+                    f"{self.reference} holds the {self.dtype} {values[wrong][0]:g}, but labels "
+                    "must be integers. Check that image and labels are not swapped, or save the "
+                    "labels as uint64."
+                )
+            return values
+
+        labels = replace(self, dtype=np.dtype(np.int64), _read=read)
+        labels.read(Box.of_slices(preparation.sample_of(self.shape)))
+        return labels
+
     def bounding_boxes(self) -> list[Box]:
         """The labelled regions that the original tools note in attributes, or else everything."""
         stated_xyz = [
@@ -59,9 +89,11 @@ class Volume:
 
     def read(self, box: Box) -> np.ndarray:
         assert self.box.covers(box), f"{box} is outside {self.reference}"
+        if not box.voxels:
+            return np.zeros(box.shape, self.dtype)
         try:
             return self._read(box.slices).astype(self.dtype, copy=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             raise_if_passing(error)
             raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
 
@@ -80,8 +112,7 @@ class Volume:
         origin = vec3(self.attributes["image_origin"])
 
         def read(at: tuple[slice, ...]) -> np.ndarray:
-            box = Box(vec3(axis.start for axis in at), vec3(axis.stop for axis in at))
-            return read_padded(self, box.shift(negate(origin)), self.box)
+            return read_padded(self, Box.of_slices(at).shift(negate(origin)), self.box)
 
         return replace(self, shape=image.shape, _read=read), self.box.shift(origin)
 
@@ -126,119 +157,44 @@ def read_mirrored(read: Reader, bounds: Box, box: Box) -> np.ndarray:
     return read(needed)[np.ix_(*(i - i.min() for i in indices))]
 
 
-def split_reference(reference: str) -> tuple[Path, str | None]:
-    """Split `path:dataset`. Either part may hold colons, so the longest existing path wins."""
-    text = os.path.expanduser(_CHANNEL.sub("", reference))
-    cuts = [len(text), *(i for i in reversed(range(len(text))) if text[i] == ":")]
-    fallback = cuts[1] if len(cuts) > 1 else len(text)
-    cut = next((i for i in cuts if os.path.exists(text[:i])), fallback)
-    return Path(text[:cut]), text[cut + 1 :].strip("/") or None
-
-
 def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volume:
-    """Read the header of an HDF5 or Zarr array. Up to `cache_bytes` of chunks stay in memory."""
-    path, dataset = split_reference(reference)
+    """Read an array's header. Up to `cache_bytes` of its chunks stay in memory."""
+    (path, dataset), options = split_reference(reference), split_options(reference)[1]
     if not path.exists():
-        raise UserError(f"{path} does not exist (looked for {path.absolute()}).")
-    opener = _open_zarr if path.is_dir() else _open_hdf5
-    shape, dtype, attributes, read = opener(path, dataset, cache_bytes)
-    if match := _CHANNEL.search(reference):
-        if len(shape) != 4 or int(match[1]) >= shape[3]:
-            raise UserError(f"{reference}: an array of shape {shape} has no such z,y,x channel.")
-        shape, read = shape[:3], _of_channel(read, int(match[1]))
-    elif len(shape) == 2:
-        shape, read = (1, *shape), _of_one_section(read)
-    if len(shape) != 3 or 0 in shape:
-        raise UserError(
-            f"{reference} has the shape {shape}, but a volume is z,y,x. If the last axis holds "
-            f"channels, choose one, as in {reference}[0]"
-        )
-    if dtype.kind not in "biuf":
-        raise UserError(f"{reference} holds {dtype}; a volume holds integers or floats.")
-    native = np.dtype("u1") if dtype.kind == "b" else dtype.newbyteorder("=")
-    return Volume(reference, vec3(shape), native, attributes, read)
-
-
-def _of_channel(read: _Read, channel: int) -> _Read:
-    return lambda at: read((*at, slice(channel, channel + 1)))[..., 0]
-
-
-def _of_one_section(read: _Read) -> _Read:
-    return lambda at: read(at[1:])[None]
-
-
-def _choose(path: Path, dataset: str | None, names: list[str]) -> str:
-    """Called when the reference does not name one of the file's arrays."""
-    if dataset is not None:
-        raise UserError(f"{path} has no dataset {dataset!r}. {suggest(dataset, names)}")
-    if not names:
-        raise UserError(f"{path} holds no HDF5 dataset or Zarr array.")
-    if len(names) > 1:
-        raise UserError(
-            f"{path} holds several datasets ({', '.join(names)}). Name one, as in {path}:{names[0]}"
-        )
-    return names[0]
-
-
-def _open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> _Opened:
+        hint = f" The options in brackets are {OPTIONS}." * str(path).endswith("]")
+        raise UserError(f"{path} does not exist (looked for {path.absolute()}).{hint}")
     try:
-        file = h5py.File(path, "r", rdcc_nbytes=cache_bytes, rdcc_nslots=10007, rdcc_w0=0)
-    except OSError as error:
+        stored = _open_stored(path, dataset, options.scale, cache_bytes)
+        if stored.dtype.kind not in "biuf":
+            raise UserError(f"{reference} holds {stored.dtype}; a volume holds integers or floats.")
+        stored = preparation.as_zyx(stored, options.channel, reference)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise_if_passing(error)
-        raise UserError(
-            f"{path} is neither a readable HDF5 file nor a Zarr folder: {error}"
-        ) from None
-    dataset = dataset or file.attrs.get(MAIN_ARRAY)
-    if dataset is None or not isinstance(file.get(dataset), h5py.Dataset):
-        names: list[str] = []
-        file.visit(names.append)
-        dataset = _choose(path, dataset, [n for n in names if isinstance(file[n], h5py.Dataset)])
-    array = file[dataset]
-    shared = {key: file.attrs[key] for key in ("resolution", "voxel_size") if key in file.attrs}
-    return array.shape or (), array.dtype, shared | dict(array.attrs), array.__getitem__
+        raise UserError(f"Cannot open {path}: {str(error).split(' [')[0]}") from None
+    if options.scale and not stored.levels:
+        raise UserError(f"{reference}: that array has only one scale.")
+    if options.bad:
+        stored = preparation.with_sections_replaced(stored, options.bad, reference)
+    if options.equalise:
+        stored = preparation.equalised(stored, cache_bytes)
+    native = np.dtype("u1") if stored.dtype.kind == "b" else stored.dtype.newbyteorder("=")
+    facts = stored.levels, stored.is_slow, stored.notes
+    return Volume(reference, vec3(stored.shape), native, stored.attributes, stored.read, *facts)
 
 
-def _zarr_header(folder: Path) -> tuple[str, dict[str, Any]] | None:
-    """TensorStore's driver and the attributes, if the folder is an array."""
-    if (folder / ".zarray").exists():
-        attributes = folder / ".zattrs"
-        return "zarr", json.loads(attributes.read_bytes()) if attributes.exists() else {}
-    if (folder / "zarr.json").exists():
-        header = json.loads((folder / "zarr.json").read_bytes())
-        if header.get("node_type") == "array":
-            return "zarr3", header.get("attributes", {})
-    return None
-
-
-def _zarr_arrays(folder: Path) -> list[Path]:
-    if _zarr_header(folder):
-        return [folder]
-    if not any((folder / name).exists() for name in (".zgroup", "zarr.json")):
-        return []
-    return [array for child in sorted(folder.iterdir()) for array in _zarr_arrays(child)]
-
-
-def _open_zarr(path: Path, dataset: str | None, cache_bytes: int) -> _Opened:
-    import tensorstore
-
-    try:
-        if dataset is None and (path / "zarr.json").exists():
-            stamp = json.loads((path / "zarr.json").read_bytes()).get("attributes", {})
-            dataset = stamp.get(MAIN_ARRAY)
-        folder = path / (dataset or "")
-        if not _zarr_header(folder):
-            names = [str(array.relative_to(path)) for array in _zarr_arrays(path)]
-            folder = path / _choose(path, dataset, names)
-        header = _zarr_header(folder)
-        assert header
-        driver, attributes = header
-        spec = {
-            "driver": driver,
-            "kvstore": {"driver": "file", "path": f"{folder.resolve()}/"},
-            "context": {"cache_pool": {"total_bytes_limit": cache_bytes}},
-            "recheck_cached_data": "open",
-        }
-        array = tensorstore.open(spec, read=True).result()
-    except ValueError as error:
-        raise UserError(f"Cannot open {path} as Zarr: {str(error).split(' [')[0]}") from None
-    return array.shape, array.dtype.numpy_dtype, attributes, lambda at: array[at].read().result()
+def _open_stored(path: Path, dataset: str | None, scale: int | None, cache_bytes: int) -> Stored:
+    if path.is_dir() and (is_chunked(path) or is_chunked(path / (dataset or ""))):
+        return open_chunked(path, dataset, scale, cache_bytes)
+    if path.is_file() and h5py.is_hdf5(path):
+        return open_hdf5(path, dataset, cache_bytes)
+    if dataset is None and path.is_file() and path.suffix.lower() in TIFF_SUFFIXES:
+        return open_tiff(path, cache_bytes)
+    files = section_files(path) if path.is_dir() else [path] * (path.suffix.lower() == ".png")
+    if files and dataset is None:
+        return open_sections(files, cache_bytes)
+    if files or path.suffix.lower() in TIFF_SUFFIXES:
+        raise UserError(f"{path} has no datasets. Give its path without `:{dataset}`.")
+    raise UserError(
+        f"{path} is none of HDF5, Zarr, N5, Neuroglancer precomputed, TIFF, or a folder of PNG or "
+        f"TIFF sections.{' Unpack it first.' * (path.suffix.lower() in ('.gz', '.zip', '.tar'))}"
+    )

@@ -9,26 +9,44 @@ import tensorflow as tf
 from ffnflow.geometry import FfnGeometry
 from ffnflow.io.documents import Arrays
 from ffnflow.models import weights, winograd
+from ffnflow.models.batching import Batched
 from ffnflow.models.ffn import build_network
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork
 
 
 def flood_network(
-    model: AnyNetwork, geometry: FfnGeometry, arrays: Arrays, tuned: bool = True
+    model: AnyNetwork,
+    geometry: FfnGeometry,
+    arrays: Arrays,
+    tuned: bool = True,
+    batch_size: int = 1,
 ) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """Maps one image (z, y, x, channels) and canvas (z, y, x) to the new canvas."""
+    """Maps one image (z, y, x, channels) and canvas (z, y, x) to the new canvas.
+
+    With a `batch_size` above 1, that many threads may call it at once.
+    """
     keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
     network = build_network(model, geometry)
     weights.assign(network.weights, arrays, "The model")
-    if tuned and winograd.suits(model) and not tf.config.get_visible_devices("GPU"):
+    if (
+        tuned
+        and batch_size == 1
+        and winograd.suits(model)
+        and not tf.config.get_visible_devices("GPU")
+    ):
         assert isinstance(model, StandardNetwork)
         threads = tf.config.threading.get_intra_op_parallelism_threads() or 1
         return winograd.WinogradNetwork(model, geometry.fov, arrays, threads)
 
-    def apply(image: tf.Tensor, canvas: tf.Tensor) -> tf.Tensor:
-        inputs = [image[None], canvas[None, ..., None]]
-        return network(inputs, training=model.adaptive_norm)[0, ..., 0]
+    def apply(images: tf.Tensor, canvases: tf.Tensor) -> tf.Tensor:
+        return network([images, canvases[..., None]], training=model.adaptive_norm)[..., 0]
 
-    shapes = network.inputs[0].shape[1:], geometry.canvas_fov
+    shapes = (batch_size, *network.inputs[0].shape[1:]), (batch_size, *geometry.canvas_fov)
     traced = tf.function(apply, autograph=False).get_concrete_function(*map(tf.TensorSpec, shapes))
-    return lambda image, canvas: traced(tf.constant(image), tf.constant(canvas)).numpy()
+
+    def run(images: np.ndarray, canvases: np.ndarray) -> np.ndarray:
+        return traced(tf.constant(images), tf.constant(canvases)).numpy()
+
+    if batch_size > 1:
+        return Batched(run, batch_size)
+    return lambda image, canvas: run(image[None], canvas[None])[0]

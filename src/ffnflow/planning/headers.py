@@ -2,15 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ffnflow import layout
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
-from ffnflow.io.labelled import LabelledVolume, checked_box
-from ffnflow.io.volumes import open_volume, split_reference
+from ffnflow.io.labelled import LabelledVolume
+from ffnflow.io.references import split_options, split_reference
+from ffnflow.io.volumes import Volume
+from ffnflow.planning.sources import example_name, input_file, open_arrays
 from ffnflow.settings.volumes import VolumeRow, VolumeSource
 
 
@@ -18,24 +20,39 @@ from ffnflow.settings.volumes import VolumeRow, VolumeSource
 class Header:
     """Boxes are in the label file's voxels."""
 
-    row: VolumeRow
+    row: VolumeRow  # as the jobs read it
+    given: VolumeRow  # before any staging
     voxel_size: VoxelSize | None
     offset: Vec3
     image_box: Box
     label_box: Box
+    image_shape: Vec3
+    arrays: Mapping[str, Volume] = field(default_factory=dict)  # those that exist, by key
+
+    @property
+    def staged(self) -> dict[str, str]:
+        """The arrays to copy, by key."""
+        return {key: array.reference for key, array in sorted(self.arrays.items()) if array.is_slow}
+
+    @property
+    def is_equalised(self) -> bool:
+        return split_options(self.given.image)[1].equalise or (
+            "image" in self.arrays and self.arrays["image"].is_equalised
+        )
 
     def files(self, *keys: str) -> list[Path]:
         """The files behind these keys of the row, or behind all of them."""
         references = self.row.references
-        chosen = [references[key] for key in keys or references if key in references]
-        return sorted({split_reference(reference)[0] for reference in chosen})
+        return sorted(
+            {input_file(references[key]) for key in keys or references if key in references}
+        )
 
     def truth(self) -> VolumeSource:
         """For jobs that read labels alone. With those placed, not even the voxel size matters."""
-        source = self.row.source(
-            "voxel_size", "mean", "stddev", "membrane", "weights", "foreground"
-        )
-        return source.model_copy(update={"offset": self.offset})
+        unused = ("voxel_size", "mean", "stddev", "membrane", "weights", "foreground")
+        source = self.row.source(*unused)
+        # Only the image's header is read, so these jobs need not wait for its staging.
+        return source.model_copy(update={"offset": self.offset, "image": self.given.image})
 
     def check_room(self, radius: Vec3, margin: Vec3, run: str, fov: Vec3) -> None:
         if (self.label_box.shrink(radius) & self.image_box.shrink(margin)).voxels:
@@ -52,31 +69,27 @@ class Header:
         )
 
 
-def example_name(path: Path) -> str | None:
-    return (
-        path.stem
-        if path.stem in layout.EXAMPLE_SHAPES and path == layout.example(path.stem)
-        else None
-    )
-
-
-def read_header(row: VolumeRow, predicted: Iterable[str] = ()) -> Header:
+def read_header(row: VolumeRow, predicted: Collection[str] = ()) -> Header:
     """`predicted` are the keys whose arrays the workflow has yet to write."""
-    if example := example_name(split_reference(row.image)[0]):  # it may not be generated yet
+    if example := example_name(row.image):  # it may not be generated yet
         whole, offset = Box.of_shape(layout.EXAMPLE_SHAPES[example]), row.offset or (0, 0, 0)
         box = (row.box_in(whole.shape) & whole).shift(negate(offset))
-        return Header(row, row.voxel_size, offset, box, box)
-    if row.role == "predict":
-        try:
-            image = open_volume(row.image)
-            box = checked_box(row, image)
-        except UserError as error:
-            raise UserError(f"Volume {row.name!r}: {error}") from None
-        return Header(row, row.voxel_size or image.voxel_size, (0, 0, 0), box, box)
-    volume = LabelledVolume(row.model_copy(update=dict.fromkeys(predicted)))
+        return Header(row, row, row.voxel_size, offset, box, box, whole.shape)
+    try:
+        arrays = open_arrays(row, predicted)
+    except UserError as error:
+        raise UserError(f"Volume {row.name!r}: {error}") from None
+    given = row.with_references({key: array.reference for key, array in arrays.items()})
+    unread = [*predicted, *["labels", "offset"] * (row.role == "predict")]
+    volume = LabelledVolume(given.model_copy(update=dict.fromkeys(unread)))
     if row.skeletons:
         volume.skeletons(row.skeletons)  # to refuse a wrong unit now
-    return Header(row, volume.voxel_size, volume.offset, volume.image_box, volume.label_box)
+    slow = sorted(key for key, array in arrays.items() if array.is_slow)
+    staged = given.with_references({key: f"{layout.staged(row.name)}:{key}" for key in slow})
+    boxes = volume.image_box, volume.label_box
+    return Header(
+        staged, given, volume.voxel_size, volume.offset, *boxes, arrays["image"].shape, arrays
+    )
 
 
 def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
@@ -88,6 +101,18 @@ def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
     sizes = sorted({header.voxel_size for header in headers if header.voxel_size})
     if sizes and not all(map(lambda a, b: math.isclose(a, b, rel_tol=0.1), sizes[0], sizes[-1])):
         yield f"The volumes' voxel sizes differ: {', '.join(map(show, sizes))} nm."
+    for header in headers:
+        labels = header.arrays.get("labels")
+        if (
+            labels
+            and labels.shape != header.image_shape
+            and not (header.row.offset or any(header.offset))
+        ):
+            yield (
+                f"The labels of {header.row.name!r} ({show(labels.shape)}) are placed in the "
+                f"corner of its image ({show(header.image_shape)}). If that is meant, give "
+                "`offset: 0`."
+            )
     for a, b in itertools.combinations(headers, 2):
         key = "labels" if a.row.labels and b.row.labels else "image"
         ours, theirs = (
@@ -95,7 +120,7 @@ def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
         )
         if a.row.role == b.row.role or not (shared := ours & theirs).voxels:
             continue
-        if split_reference(a.row.references[key]) == split_reference(b.row.references[key]):
+        if split_reference(a.given.references[key]) == split_reference(b.given.references[key]):
             where = shared.shift(a.offset) if key == "labels" else shared
             yield (
                 f"The {a.row.role} volume {a.row.name!r} and the {b.row.role} volume "

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ffnflow import layout
-from ffnflow.planning.plan import PlannedJob
+from ffnflow.planning.planned import PlannedJob
 
 # Ranks on one machine need no network, and MPICH would otherwise use every interface.
-_LOOPBACK = ["HYDRA_IFACE=lo", "FI_TCP_IFACE=lo", "UCX_NET_DEVICES=lo"]
+LOOPBACK = ["HYDRA_IFACE=lo", "FI_TCP_IFACE=lo", "UCX_NET_DEVICES=lo"]
 _LONGEST_ARGUMENT = 60_000  # Linux allows 128 KiB, and a long id list exceeds that
 
 
@@ -43,6 +43,6 @@ class OneMachine:
 
     def command(self, planned: PlannedJob, threads: int) -> str:
         ranks = planned.ranks
-        launcher = [*_LOOPBACK, *mpiexec(ranks)] if ranks > 1 else []
+        launcher = [*LOOPBACK, *mpiexec(ranks)] if ranks > 1 else []
         before, script = script_call(planned, max(threads // ranks, 1))
         return "\n".join([*before, shlex.join([*launcher, sys.executable, *script])])

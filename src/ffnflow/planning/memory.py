@@ -3,12 +3,18 @@
 import math
 from collections.abc import Sequence
 
+from ffnflow import layout
 from ffnflow.geometry import Box, Vec3, Window
 from ffnflow.io import partitions, statistics
 from ffnflow.planning.headers import Header
+from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.dense import AnyUNet, DenseNetwork
+from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.runs import Run
+from ffnflow.settings.segmentation import GPU_BATCH_SIZE, BlockSettings
 from ffnflow.tiling import windows_per_batch
+
+_VOXELS_AN_EDGE = {"affinity": 300, "ffn": 5000}
 
 
 def _in_block(header: Header, block: Vec3) -> int:
@@ -72,3 +78,35 @@ def for_prediction(model: DenseNetwork, window: Window) -> int:
         channels = 3 * (model.layout.encoder[0][-1] + sum(model.layout.up[:1]))
     voxels = channels * math.prod(window.input) + 3 * model.outputs * math.prod(window.output)
     return 4 * voxels * windows_per_batch(window) + 5 * _for_weights(model)
+
+
+def for_staging(header: Header) -> int:
+    """A slab of sections and its copies, and the floats of CLAHE for one section."""
+    arrays = [array for array in header.arrays.values() if array.is_slow]
+    slab = max(
+        layout.STAGED_SECTIONS * one.dtype.itemsize * math.prod(one.shape[1:]) for one in arrays
+    )
+    return 4 * slab + 60 * math.prod(header.image_shape[1:])
+
+
+def for_blocks(
+    run: FfnRun | AffinityRun, settings: BlockSettings, header: Header
+) -> dict[str, int]:
+    """By rule."""
+    size, overlap = settings.sizes(run.model, header.voxel_size or (1, 1, 1))
+    block = Box.of_shape(map(min, size, header.image_box.shape))
+    needs = {"stitch_blocks": 32 * block.voxels}
+    if run.task == "ffn":
+        at_once = settings.batch_size or GPU_BATCH_SIZE
+        return needs | {"segment_blocks": at_once * run.model.bytes_to_flood(block.grow(overlap))}
+    method = run.segmentation
+    assert method, "resolve_run() gives it one"
+    network = for_prediction(run.model, run.model.window(method.tile, method.context))
+    return needs | {
+        "segment_blocks": network + 24 * len(run.model.channels_for(method)) * block.voxels,
+        "fragment_blocks": run.model.bytes_to_segment(method) * block.grow(overlap).voxels,
+    }
+
+
+def for_graph(run: FfnRun | AffinityRun, header: Header) -> int:
+    return 250 * header.image_box.voxels // _VOXELS_AN_EDGE[run.task]

@@ -3,55 +3,56 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
+from ffnflow.errors import UserError, noting
 from ffnflow.io.skeletons import skeleton_files
-from ffnflow.planning import centres, chaining, memory, room
-from ffnflow.planning.headers import Header, example_name, read_header, warnings_about
-from ffnflow.planning.runs import resolve_run
+from ffnflow.planning import applying, centres, chaining, memory, room
+from ffnflow.planning.headers import Header, read_header, warnings_about
+from ffnflow.planning.planned import PlannedJob
+from ffnflow.planning.runs import UnreadVolume, resolve_run
+from ffnflow.planning.sources import example_name, input_file
 from ffnflow.settings import jobs
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.config import Config
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.mask import MaskRun
-from ffnflow.settings.mask_networks import CustomMaskNetwork
 from ffnflow.settings.runs import Run
 from ffnflow.settings.segmentation import PredictionSettings, TileSettings
 from ffnflow.settings.volumes import Role
 
 
-@dataclass(frozen=True)
-class PlannedJob:
-    job: jobs.Job
-    inputs: list[Path]
-    waits_for: Sequence[Path] = ()  # inputs that must exist, but whose change reruns nothing
-    ranks: int = 1
-    servers: int = 0  # of those ranks; they need no GPU
-    data_bytes: int = 0  # an estimate of the memory that each rank needs for its input
-
-
 class Plan:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    """Raises one error that lists every problem, unless it is asked to keep them."""
+
+    def __init__(self, config: Config, keep_problems: bool = False) -> None:
+        self.config, self.problems = config, list[str]()
+        self.headers: dict[str, Header] = {}
+        self.runs: dict[str, Run] = {}  # with what is derived
         self._jobs: dict[str, dict[str, PlannedJob]] = defaultdict(dict)
         chaining.check_order(config)
         masks = {name: run for name, run in config.runs.items() if isinstance(run, MaskRun)}
-        self._headers = {
-            row.name: read_header(
-                chaining.with_prediction_paths(row, config, masks), config.links(row)
-            )
-            for row in config.with_role("train", "validation", "test", "predict")
-        }
-        self._labelled = [one for one in self._headers.values() if one.row.role != "predict"]
+        for row in config.with_role("train", "validation", "test", "predict"):
+            with noting(self.problems):
+                linked = chaining.with_prediction_paths(row, config, masks)
+                self.headers[row.name] = read_header(linked, config.links(row))
+                self._plan_volume(self.headers[row.name])
+        self._labelled = [one for one in self.headers.values() if one.row.role != "predict"]
         self.warnings = [*warnings_about(self._labelled), *chaining.warnings_about_sharing(config)]
-        if not masks and (unused := [row.name for row in config.with_role("predict")]):
-            self.warnings.append(f"Only mask runs read `predict` volumes: {', '.join(unused)}.")
-        for header in self._headers.values():
-            self._plan_volume(header)
-        manifests = {name: self._plan_run(name) for name in sorted(config.runs)}
+        arrays = (array for header in self.headers.values() for array in header.arrays.values())
+        self.warnings += sorted({note for array in arrays for note in array.notes})
+        if (new := config.with_role("predict")) and not any(map(config.applied_to, config.runs)):
+            names = ", ".join(row.name for row in new)
+            self.warnings.append(f"No run is applied to {names}. Name some in segmentation.runs.")
+        manifests = {}
+        for name in sorted(config.runs):
+            with noting(self.problems), suppress(UnreadVolume):
+                manifests[name] = self._plan_run(name)
+        if self.problems and not keep_problems:
+            raise UserError("\n  ".join(self.problems))
         self._plan_report(manifests)
 
     def job(self, rule: str, label: str) -> PlannedJob:
@@ -61,8 +62,8 @@ class Plan:
         """A rule has one wildcard, which is its job's label, or else a single job."""
         return self.job(rule, *wildcards or self.labels(rule))
 
-    def all_jobs(self) -> list[jobs.Job]:
-        return [planned.job for of_rule in self._jobs.values() for planned in of_rule.values()]
+    def all_jobs(self) -> list[PlannedJob]:
+        return [planned for of_rule in self._jobs.values() for planned in of_rule.values()]
 
     def labels(self, rule: str) -> list[str]:
         return list(self._jobs[rule])
@@ -71,11 +72,23 @@ class Plan:
         self._jobs[job.rule][job.label] = PlannedJob(job, sorted(set(inputs)), **needs)
 
     def _volumes(self, run: str, *roles: Role) -> list[Header]:
-        return [self._headers[row.name] for row in self.config.volumes_of(run) if row.role in roles]
+        return [self.headers[row.name] for row in self.config.volumes_of(run) if row.role in roles]
 
     def _plan_volume(self, header: Header) -> None:
-        for example in filter(None, map(example_name, header.files())):
+        for example in filter(None, map(example_name, header.row.references.values())):
             self._add(jobs.ExampleJob(label=example), [])
+        if header.staged:
+            fields: dict[str, Any] = {
+                "references": header.staged,
+                "box": header.row.box,
+                "image_shape": header.image_shape,
+            }
+            staging = jobs.StagingJob(label=header.row.name, **fields)
+            self._add(
+                staging,
+                map(input_file, header.staged.values()),
+                data_bytes=memory.for_staging(header),
+            )
         if header.row.role != "predict":
             job = jobs.StatisticsJob(label=header.row.name, volume=header.row.source())
             self._add(job, header.files(), data_bytes=memory.for_statistics(header))
@@ -100,20 +113,22 @@ class Plan:
 
     def _plan_run(self, name: str) -> Path | None:
         """Returns the manifest of the run's coordinates, if it has any."""
-        resolved = resolve_run(name, self.config, self._headers)
+        resolved = resolve_run(name, self.config, self.headers)
         source = resolved.run.init_from or ""
         if source in self.config.runs and self.config.flooding(source).candidates:
             self.warnings.append(
                 f"Run {name!r} takes the `segmentation` of {source!r}, but not the candidate that "
                 "wins there. Give it candidates of its own."
             )
+        if resolved.changes_equalising:
+            self.warnings.append(f"Of {name!r} and {source!r}, only one learns with [equalise].")
         # Other jobs stand for these, so that a change to them reruns only what it affects.
         only_predicting = set(PredictionSettings.model_fields) - set(TileSettings.model_fields)
         elsewhere = {"coordinates": True, "segmentation": only_predicting, "sampling": {"volumes"}}
         run = type(resolved.run).model_validate(resolved.run.changed(elsewhere))
         self._plan_evaluation(name, run, resolved.initial_model)
-        if resolved.run.task == "mask":
-            self._plan_predictions(name, resolved.run)
+        self._plan_applying(name, resolved.run)
+        self.runs[name] = resolved.run
         if resolved.initial_model and not run.steps:
             adopt = jobs.AdoptJob(label=name, run=run, model=resolved.initial_model)
             self._add(adopt, resolved.initial_files)
@@ -211,29 +226,16 @@ class Plan:
             )
         return inputs, {"volumes": volumes, "tile": tile}
 
-    def _plan_predictions(self, name: str, run: MaskRun) -> None:
-        config, model = self.config, layout.RunFiles(name).model
-        assert run.segmentation, "resolve_run() gives it one"
-        given = run.segmentation.model_dump()
-        ranks = given.pop("ranks")
-        for row in [*config.with_role("predict"), *config.chained_to(name)]:
-            settings = PredictionSettings.model_validate(given)
-            if config.links(row).get("membrane", [None])[0] == name:
-                settings = settings.model_copy(update={"probabilities": True})
-            unused = ["labels", "offset", "ignore_ids", "exclude", "weights", "membrane"]
-            unused += ["foreground"]
-            if row.role != "predict":  # its scale is meant for the runs that learn from it
-                unused += ["mean", "stddev"]
-            job = jobs.PredictJob(
-                label=f"{name}/{row.name}",
-                model=model,
-                network=run.model.network if isinstance(run.model, CustomMaskNetwork) else None,
-                volume=row.source(*unused),
-                settings=settings,
-            )
-            window = run.model.window(settings.tile, settings.context)
-            inputs = [model, *self._headers[row.name].files("image")]
-            self._add(job, inputs, ranks=ranks, data_bytes=memory.for_prediction(run.model, window))
+    def _plan_applying(self, name: str, run: Run) -> None:
+        if run.task == "mask":
+            planned = list(applying.predictions(name, run, self.config, self.headers))
+        else:
+            headers = [self.headers[row.name] for row in self.config.applied_to(name)]
+            planned = [
+                job for one in headers for job in applying.segmentation(name, run, self.config, one)
+            ]
+        for one in planned:
+            self._jobs[one.job.rule][one.job.label] = one
 
     def _plan_report(self, manifests: dict[str, Path | None]) -> None:
         config = self.config

@@ -32,19 +32,31 @@ from ffnflow.settings.segmentation import AgglomerationSettings, FloodTrials, Pr
 _SMALLEST_OUTPUT = {"ssim": 11, "ms_ssim": 13}  # their filters have to fit
 
 
+class UnreadVolume(Exception):
+    """A run cannot be planned, for a reason that has been given already."""
+
+
 @dataclass(frozen=True)
 class ResolvedRun:
     run: Run
+    equalised: bool
     initial_model: Path | None = None
     initial_files: Sequence[Path] = ()  # as Snakemake inputs
+    changes_equalising: bool = False  # from that of the initial model
 
 
 def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> ResolvedRun:
-    run, folder, files = config.runs[name], None, []
+    run, folder, files, equalised = config.runs[name], None, [], None
+    used = [row for row in config.volumes_of(name) if run.steps or row.role != "train"]
+    used += config.applied_to(name)
+    if any(row.name not in headers for row in [*used, *config.volumes_of(name)]):
+        raise UnreadVolume
+    if not (used or run.task == "mask"):
+        raise UserError(f"runs.{name} only evaluates, so add a validation or test volume.")
     if run.init_from and run.init_from in config.runs:
-        source = resolve_run(run.init_from, config, headers).run
-        folder = layout.RunFiles(run.init_from).model
-        run, files = _inherit(name, run, source, config), [folder]
+        source = resolve_run(run.init_from, config, headers)
+        folder, equalised = layout.RunFiles(run.init_from).model, source.equalised
+        run, files = _inherit(name, run, source.run, config), [folder]
     elif run.init_from:
         folder = Path(run.init_from).expanduser()
         if not folder.is_dir():
@@ -55,10 +67,10 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Res
             )
         card, files = read_card(folder), model_files(folder)
         check_trusted(folder, card, run.model.network, f"runs.{name}.model.network")
-        run = _inherit(name, run, card, config)
+        run, equalised = _inherit(name, run, card, config), card.normalisation.equalised
 
-    used = [row for row in config.volumes_of(name) if run.steps or row.role != "train"]
-    voxel_sizes = {row.name: headers[row.name].voxel_size for row in used if row.role == "train"}
+    training = [row for row in config.volumes_of(name) if run.steps and row.role == "train"]
+    voxel_sizes = {row.name: headers[row.name].voxel_size for row in training}
     if run.task == "ffn":
         run = _with_flooding(_with_fov(name, run, voxel_sizes.values()), config.flooding(name))
     else:
@@ -70,9 +82,17 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Res
         bare = [row.name for row in used if row.role == "train" and not row.foreground]
         cause = "loss.zero_is_unlabelled: the labels then show no background for model.foreground"
         found += [f"{cause}. Give {volume!r} a `foreground`." for volume in bare[:1]]
+    inherited = equalised
+    if training:
+        equalised = headers[training[0].name].is_equalised
+    if others := [row.name for row in used if headers[row.name].is_equalised != equalised]:
+        found.append(
+            f"model: it learns from images {'with' if equalised else 'without'} [equalise]. "
+            f"Do the same to those of {', '.join(others)}."
+        )
     if found:
         raise UserError("\n  ".join(f"runs.{name}.{problem}" for problem in found))
-    return ResolvedRun(run, folder, files)
+    return ResolvedRun(run, bool(equalised), folder, files, inherited not in (None, equalised))
 
 
 def _with_fov(name: str, run: FfnRun, voxel_sizes: Iterable[VoxelSize | None]) -> FfnRun:

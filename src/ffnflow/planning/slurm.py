@@ -5,12 +5,12 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ffnflow.errors import UserError
 from ffnflow.planning.launch import OneMachine, script_call
-from ffnflow.planning.plan import PlannedJob
+from ffnflow.planning.planned import PlannedJob
 from ffnflow.planning.retries import Retries
 from ffnflow.planning.slurm_queries import largest_node_mb, last_state, project_jobs
 from ffnflow.settings.jobs import CoordinateJob, Job
@@ -22,6 +22,15 @@ RESOURCES = (
     *("mpi", "nodes", "tasks", "tasks_per_gpu", "cpus_per_task", "mem_mb", "runtime"),
     *("gres", "gpu", "gpu_model", "slurm_account", "slurm_partition", "slurm_extra"),
 )
+_FLAGS = {
+    **{"nodes": "nodes", "tasks": "ntasks", "cpus_per_task": "cpus-per-task", "mem_mb": "mem"},
+    **{
+        "runtime": "time",
+        "gres": "gres",
+        "slurm_account": "account",
+        "slurm_partition": "partition",
+    },
+}
 _GROWTH = 1.5  # of memory after each unexplained kill, and of time after each timeout
 
 
@@ -46,21 +55,29 @@ class Cluster(OneMachine):
         if planned.job.rule in self.login_rules:
             return super().command(planned, threads)
         site, shape = self.site, self._shape(planned)
-        launcher = site.launcher.format(
+        needs_gpu = shape.gpus_per_node > 0 and not self._allow_cpu
+        before, script = script_call(planned, shape.cores, needs_gpu)
+        # Module systems read unset variables, which Snakemake's strict shell forbids.
+        setup = ["set +u", *site.setup] if site.setup else []
+        call = self.launched(planned, [site.python or sys.executable, *script])
+        return "\n".join([*setup, *before, call])
+
+    def launched(self, planned: PlannedJob, words: Sequence[str]) -> str:
+        """The shell line that runs a command on each of the job's ranks."""
+        shape = self._shape(planned)
+        launcher = self.site.launcher.format(
             nodes=shape.nodes,
             ranks=planned.ranks,
             ranks_per_node=shape.ranks_per_node,
             cores=shape.cores,
         )
-        before, script = script_call(
-            planned, shape.cores, shape.gpus_per_node > 0 and not self._allow_cpu
-        )
-        call = shlex.join([site.python or sys.executable, *script])
-        # Module systems read unset variables, which Snakemake's strict shell forbids.
-        setup = ["set +u", *site.setup] if site.setup else []
-        return "\n".join(
-            [*setup, *before, " ".join(filter(None, [launcher, site.container, call]))]
-        )
+        return " ".join(filter(None, [launcher, self.site.container, shlex.join(words)]))
+
+    def sbatch_options(self, planned: PlannedJob, minutes: int) -> list[str]:
+        """For a job that Snakemake does not submit."""
+        request = self.resources(planned) | {"runtime": min(minutes, self.site.time_limit)}
+        options = [f"--{flag}={request[key]}" for key, flag in _FLAGS.items() if request.get(key)]
+        return [*options, *str(request["slurm_extra"]).split()]
 
     def resources(self, planned: PlannedJob) -> dict[str, int | str | None]:
         site, shape = self.site, self._shape(planned)
@@ -70,6 +87,7 @@ class Cluster(OneMachine):
         workers = math.ceil((planned.ranks - planned.servers) / shape.nodes)
         memory = workers * (rule.memory_mb + math.ceil(planned.data_bytes / 2**20))
         memory += (shape.ranks_per_node - workers) * rule.memory_mb // 2  # servers hold no examples
+        memory += min(planned.chief_bytes // 2**20, max(site.max_memory_mb - memory, 0))
         if history.unexplained_kills:
             most = min(site.max_memory_mb, largest_node_mb(partition) or site.max_memory_mb)
             memory = max(memory, min(round(memory * _GROWTH**history.unexplained_kills), most))

@@ -37,10 +37,11 @@ def project_jobs(*options: str) -> list[QueuedJob]:
 
 
 def last_state(job: Job) -> str:
-    comment = f"rule_{job.rule}_wildcards_{job.label}".replace("/", "_")  # as the plugin writes it
+    # As the plugin writes it. In a module, the rule's name may have a prefix.
+    comment = f"{job.rule}_wildcards_{job.label}".replace("/", "_")
     with suppress(UserError):
         for queued in reversed(project_jobs("--states=all")):
-            if queued.comment == comment:
+            if queued.comment.endswith(comment):
                 return queued.state
     return "unknown"
 

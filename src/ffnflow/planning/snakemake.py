@@ -14,6 +14,7 @@ from ffnflow.errors import UserError
 from ffnflow.io.documents import read_json, write_json
 from ffnflow.settings.config import Config, parse_config
 from ffnflow.settings.site import Site, load_site
+from ffnflow.settings.yaml_files import read_yaml
 
 _SNAPSHOT_VARIABLE = "FFNFLOW_SNAPSHOT"
 _SNAPSHOT = Path(".snakemake/ffnflow.json")
@@ -24,6 +25,11 @@ def load_settings(config: dict[str, Any], workflow: Any) -> tuple[Config, Site |
     if not workflow.is_main_process and _SNAPSHOT_VARIABLE in os.environ:
         snapshot = read_json(Path(os.environ[_SNAPSHOT_VARIABLE]), "snapshot")
         return parse_config(snapshot["config"]), Site.model_validate(snapshot["site"])
+    if workflow.modifier.is_main_snakefile():  # Snakemake's own reading checks nothing
+        for path in workflow.configfiles:
+            read_yaml(Path(path))
+    elif workflow.modifier.modify_path(str(layout.REPORT)) != str(layout.REPORT):
+        raise UserError("ffnflow's jobs write under results/. Leave `prefix` out of the module.")
     source = ", ".join(map(str, workflow.configfiles)) or "config"
     return parse_config(config, source), _site_of_profile()
 
@@ -62,6 +68,18 @@ def _find_profile(name: str) -> Path:
                 if found := get_profile_dir(name):
                     return Path(found[0]).absolute()
     raise UserError(f"Cannot find the profile {name!r} from {Path.cwd()}. Give its absolute path.")
+
+
+def on_start(workflow: Any, prepare: Callable[[], None]) -> None:
+    """`onstart` does nothing in a module. This runs once the including workflow has its own."""
+    execute = workflow.execute
+
+    def execute_prepared(*arguments: Any, **options: Any) -> Any:
+        theirs = workflow._onstart
+        workflow._onstart = lambda log: (prepare(), theirs(log))  # type: ignore[func-returns-value]
+        return execute(*arguments, **options)
+
+    workflow.execute = execute_prepared
 
 
 def decide_retries_with(allow_another: Callable[[Any], bool | None]) -> None:

@@ -195,3 +195,13 @@ def stage_table(labels: Mapping[str, Sequence[str]], runs: Sequence[RunResult]) 
                 }
             )
     return _table(rows, "rule", "job")
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    text = table.select_dtypes(["object", "string"]).columns
+    return table.assign(**{name: table[name].map(as_text) for name in text}).to_csv(index=False)

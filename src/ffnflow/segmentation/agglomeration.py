@@ -1,87 +1,122 @@
 """The graph of touching fragments, and the order in which they merge."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Sequence
 
+import numba
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from ffnflow.geometry import Box, Vec3, negate
-from ffnflow.io.segmentations import FragmentGraph
+from ffnflow.io.segmentations import Edges, FragmentGraph, Merges
 
 
 def agglomerate(
     fragments: np.ndarray, nearest: np.ndarray, offsets: Sequence[Vec3]
 ) -> FragmentGraph:
-    """`nearest` is (z, y, x, offsets). Fragment 0 joins nothing."""
-    edges, sums, counts = _contacts(fragments, nearest, offsets)
-    return FragmentGraph(fragments, edges, sums, counts, *_merge_by_mean(edges, sums, counts))
+    edges = contacts(fragments, nearest, offsets)
+    return FragmentGraph(fragments, *edges, *merge_by_mean(edges))
 
 
-def graph_of_pairs(fragments: np.ndarray, pairs: np.ndarray, scores: np.ndarray) -> FragmentGraph:
-    """Each pair was judged on its own, so each one above a threshold merges. 0 never does."""
-    edges = pairs.astype(np.uint32)
-    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
-    counts = np.ones(len(edges), int)
-    return FragmentGraph(fragments, edges, scores, counts, edges[order], scores[order])
+def graph_of_pairs(
+    fragments: np.ndarray, pairs: np.ndarray, scores: np.ndarray, positions: np.ndarray
+) -> FragmentGraph:
+    edges = Edges(pairs.astype(np.uint64), scores, np.ones(len(pairs), int), positions)
+    return FragmentGraph(fragments, *edges, *merge_by_score(edges))
 
 
 def lookup_table(graph: FragmentGraph, threshold: float) -> np.ndarray:
+    return segments_of(int(graph.fragments.max()), (graph.merges, graph.merge_scores), threshold)
+
+
+def segments_of(count: int, merges: Merges, threshold: float) -> np.ndarray:
     """Each fragment's segment, after the merges that scored above `threshold`. 0 stays 0."""
-    size, merged = int(graph.fragments.max()) + 1, graph.merges[graph.merge_scores > threshold]
-    links = sparse.coo_array((np.ones(len(merged), bool), tuple(merged.T)), (size, size))
+    merged = merges[0][merges[1] > threshold].astype(np.int64)
+    links = sparse.coo_array((np.ones(len(merged), bool), tuple(merged.T)), (count + 1,) * 2)
     return connected_components(links, directed=False)[1].astype(np.uint32)
 
 
-def _contacts(
-    fragments: np.ndarray, nearest: np.ndarray, offsets: Sequence[Vec3]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    whole, keys, values = Box.of_shape(fragments.shape), [], []
+def contacts(fragments: np.ndarray, nearest: np.ndarray, offsets: Sequence[Vec3]) -> Edges:
+    """`nearest` is (z, y, x, offsets). Fragment 0 touches nothing."""
+    whole, found = Box.of_shape(fragments.shape), []
     for channel, offset in enumerate(offsets):
         box = whole & whole.shift(negate(offset))
         here, there = fragments[box.slices], fragments[box.shift(offset).slices]
         touching = (here != there) & (here != 0) & (there != 0)
-        a, b = here[touching].astype(np.uint64), there[touching].astype(np.uint64)
-        keys.append(np.minimum(a, b) << 32 | np.maximum(a, b))
-        values.append(nearest[..., channel][box.slices][touching])
-    pairs, which, counts = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
-    edges = np.column_stack([pairs >> 32, pairs & 0xFFFFFFFF]).astype(np.uint32)
-    return edges, np.bincount(which, np.concatenate(values)).astype(float), counts
+        places = (np.argwhere(touching) + box.start).astype(np.int32)
+        values = nearest[..., channel][box.slices][touching]
+        found.append((here[touching], there[touching], values, places))
+    return pooled(*map(np.concatenate, zip(*found, strict=True)))
 
 
-def _merge_by_mean(
-    edges: np.ndarray, sums: np.ndarray, counts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def pooled(a: np.ndarray, b: np.ndarray, values: np.ndarray, places: np.ndarray) -> Edges:
+    """An edge for each pair of ids that these voxels have, placed at the middle one of them."""
+    keys = np.minimum(a, b).astype(np.uint64) << 32 | np.maximum(a, b).astype(np.uint64)
+    order = np.argsort(keys, kind="stable")
+    pairs, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+    sums = np.add.reduceat(values[order], starts, dtype=float)
+    ends = np.column_stack([pairs >> 32, pairs & 0xFFFFFFFF])
+    return Edges(ends, sums, counts, places[order[starts + counts // 2]])
+
+
+def merge_by_score(edges: Edges) -> Merges:
+    """Each pair was judged on its own, so each one above a threshold merges. 0 never does."""
+    scores = edges.sums / edges.counts
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
+    return edges.ends[order], scores[order]
+
+
+def merge_by_mean(edges: Edges) -> Merges:
     """Merge the pair of highest mean affinity, pool their edges, and repeat.
 
     A pooled mean lies between its parts, so scores never rise, and a threshold is a prefix.
     """
-    contacts: dict[int, dict[int, tuple[float, int]]] = defaultdict(dict)
-    queue = []
-    for (a, b), total, count in zip(edges.tolist(), sums.tolist(), counts.tolist(), strict=True):
-        contacts[a][b] = contacts[b][a] = total, count
-        queue.append((-total / count, a, b, count))
+    if not len(edges.ends):
+        return edges.ends, edges.sums
+    ends, sums, counts = edges.ends.astype(np.int64), edges.sums.copy(), edges.counts.copy()
+    order = _pool_greedily(ends, sums, counts)
+    return edges.ends[order], np.minimum.accumulate(sums[order] / counts[order])
+
+
+@numba.njit(cache=True)
+def _key(a: int, b: int) -> int:
+    return min(a, b) << 32 | max(a, b)
+
+
+@numba.njit(cache=True)
+def _pool_greedily(ends: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Returns the edges that merge, in order. Each is left with its pooled sum and count."""
+    ends = ends.ravel()  # end e belongs to edge e // 2, and faces end e ^ 1
+    first, following = np.full(ends.max() + 1, -1), np.empty(len(ends), np.int64)
+    degrees = np.bincount(ends)
+    for end, node in enumerate(ends):  # a linked list of each node's ends
+        following[end], first[node] = first[node], end
+    between = {_key(ends[2 * edge], ends[2 * edge + 1]): edge for edge in range(len(sums))}
+    queue = [(-sums[edge] / counts[edge], edge) for edge in range(len(sums))]
     heapq.heapify(queue)
-    merges, scores = [], []
+    is_open, merged = np.ones(len(sums), np.bool_), []
     while queue:
-        score, a, b, count = heapq.heappop(queue)
-        if contacts[a].get(b, (0, 0))[1] != count:  # the edge has since been pooled or moved
+        score, edge = heapq.heappop(queue)
+        if not is_open[edge] or score != -sums[edge] / counts[edge]:  # pooled since
             continue
-        if len(contacts[a]) < len(contacts[b]):
-            a, b = b, a
-        merges.append((a, b))
-        scores.append(-score)
-        for other, (total, count) in contacts.pop(b).items():
-            del contacts[other][b]
-            if other != a:
-                more, others = contacts[a].get(other, (0, 0))
-                total, count = contacts[a][other] = contacts[other][a] = (
-                    total + more,
-                    count + others,
-                )
-                heapq.heappush(queue, (-total / count, a, other, count))
-    return np.array(merges, np.uint32).reshape(-1, 2), np.minimum.accumulate(
-        np.array(scores, float)
-    )
+        kept, gone = ends[2 * edge], ends[2 * edge + 1]
+        if degrees[kept] < degrees[gone]:
+            kept, gone = gone, kept
+        merged.append(edge)
+        is_open[edge], end = False, first[gone]
+        while end >= 0:
+            moved, other, after = end // 2, ends[end ^ 1], following[end]
+            if is_open[moved]:
+                del between[_key(gone, other)]
+                twin = between.setdefault(_key(kept, other), moved)
+                if twin == moved:
+                    ends[end], following[end], first[kept] = kept, first[kept], end
+                    degrees[kept] += 1
+                else:
+                    is_open[moved] = False
+                    sums[twin] += sums[moved]
+                    counts[twin] += counts[moved]
+                    heapq.heappush(queue, (-sums[twin] / counts[twin], twin))
+            end = after
+    return np.array(merged)

@@ -11,9 +11,29 @@ import numpy as np
 from scipy import ndimage
 from skimage.segmentation import watershed
 
-from ffnflow.geometry import Vec3, VoxelSize
+from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections
+from ffnflow.settings.affinity_networks import AffinityNetwork
+from ffnflow.settings.segmentation import AgglomerationSettings
 
 _REPULSION_STRIDE = (1, 2, 2)  # every fourth repulsive edge is enough, as in Wolf et al. 2018
+
+
+def fragments_of(
+    affinities: np.ndarray,
+    model: AffinityNetwork,
+    settings: AgglomerationSettings,
+    voxel_size: VoxelSize,
+) -> tuple[np.ndarray, np.ndarray]:
+    """From the channels that the method needs. Also returns the nearest affinities."""
+    nearest, seeds = affinities, None
+    if settings.method == "mutex":
+        nearest = affinities[..., model.shortest]
+        seeds = mutex_segments(affinities, model.offsets, model.shortest)
+    per_section = settings.per_section
+    if per_section is None:
+        per_section = has_thick_sections(voxel_size)
+    per_section |= not model.spans_sections
+    return find_fragments(nearest, voxel_size, per_section, settings.seed_radius, seeds), nearest
 
 
 def mutex_segments(

@@ -1,6 +1,7 @@
 """The `model` of an affinity run."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -100,6 +101,12 @@ class AffinityNetwork(DenseNetwork):
 
     def resolved_for(self, voxel_size: VoxelSize | None) -> Self:
         return self.resolved()
+
+    def channels_for(self, settings: AgglomerationSettings) -> list[int]:
+        return list(range(len(self.offsets))) if settings.method == "mutex" else self.shortest
+
+    def usual_overlap(self, voxel_size: VoxelSize) -> Vec3:
+        return vec3(math.ceil(16 * min(voxel_size) / size) for size in voxel_size)
 
     def bytes_to_segment(self, settings: AgglomerationSettings) -> int:
         """For each voxel."""

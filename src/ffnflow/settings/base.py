@@ -1,10 +1,11 @@
 """The base class of all settings, their shared field types, and readable validation errors."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +22,7 @@ from pydantic import (
 
 from ffnflow.errors import UserError, suggest
 from ffnflow.geometry import Vec3
+from ffnflow.settings import limits
 
 
 class Settings(BaseModel):
@@ -32,15 +34,27 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if data is None:  # a YAML section with nothing under it
-            return {}
-        for key in data if isinstance(data, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-        return data
+    def _refuse_unknown_keys(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        """Each with its likely spelling, and beside whatever else is wrong with the section."""
+        unknown = (
+            [key for key in data if key not in cls.model_fields] if isinstance(data, dict) else []
+        )
+        if not unknown:
+            return validate({} if data is None else data)  # None: a section with nothing under it
+        problems: list[tuple[Any, str]] = [
+            ((), f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}") for key in unknown
+        ]
+        try:
+            validate({key: value for key, value in data.items() if key not in unknown})
+        except ValidationError as error:
+            problems += [(one["loc"], _describe(one)) for one in error.errors()]
+        details: list[Any] = [
+            {"type": "value_error", "loc": place, "input": data, "ctx": {"error": text}}
+            for place, text in problems
+        ]
+        raise ValidationError.from_exception_data(cls.__name__, details)
 
     def changed(self, exclude: Any = None) -> dict[str, Any]:
         """The values that differ from their defaults.
@@ -75,7 +89,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_triple(value: Any) -> Any:
-    items = _as_list(value)
+    items = _as_list(value.replace("×", " ") if isinstance(value, str) else value)
     if not isinstance(items, list | tuple) or len(items) not in (1, 3):
         raise ValueError(f"found {value!r}; give three numbers in z,y,x order, or one for all")
     return list(items) * (3 // len(items))
@@ -85,6 +99,13 @@ def _check_odd(size: Vec3) -> Vec3:
     if any(n % 2 == 0 for n in size):
         nearest = [n | 1 for n in size]
         raise ValueError(f"found {list(size)}, which has no centre voxel; use odd sizes: {nearest}")
+    return size
+
+
+def _check_window(size: Vec3) -> Vec3:
+    if max(size) > limits.SIDE or math.prod(size) > limits.WINDOW_VOXELS:
+        most = f"{limits.SIDE:,} on a side and {limits.WINDOW_VOXELS:,} voxels"
+        raise ValueError(f"found {list(size)}; it is held in memory, so use at most {most}")
     return size
 
 
@@ -105,9 +126,23 @@ Name = Annotated[str, AfterValidator(_check_name)]
 Point = Annotated[tuple[int, int, int], Triple]
 Extent = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], Triple]
 Size = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], Triple]
-OddSize = Annotated[Size, AfterValidator(_check_odd)]
+WindowSize = Annotated[Size, AfterValidator(_check_window)]
+OddSize = Annotated[WindowSize, AfterValidator(_check_odd)]
+Batch = Annotated[int, Field(ge=1, le=limits.BATCH)]
+Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES)]
 Nanometres = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], Triple]
 Ids = Annotated[tuple[int, ...], Listed, AfterValidator(lambda ids: tuple(sorted(set(ids))))]
+
+
+def _describe(problem: Any) -> str:
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"] == "missing":
+        return "this key is required"
+    cure = problem["msg"][0].lower() + problem["msg"][1:]
+    if problem["type"] == "model_type":
+        cure = "write keys and values here"
+    return f"found {problem['input']!r:.200}; {cure}"
 
 
 @contextmanager
@@ -121,15 +156,5 @@ def explained(source: str) -> Iterator[None]:
             # Tags of unions are written <tag>, and are no part of what the user typed.
             keys = [key for key in problem["loc"] if not str(key).startswith(("<", "[key]"))]
             where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
-            if problem["type"] == "value_error":
-                text = str(problem["ctx"]["error"])
-            elif problem["type"] == "missing":
-                text = "this key is required"
-            elif problem["type"] == "model_type":
-                text = f"found {problem['input']!r}; write keys and values here"
-            else:
-                text = (
-                    f"found {problem['input']!r}; {problem['msg'][0].lower()}{problem['msg'][1:]}"
-                )
-            lines.append(f"{where.lstrip('.')}: {text}" if where else text)
+            lines.append(f"{where.lstrip('.')}: " * bool(where) + _describe(problem))
         raise UserError(f"{source}: " + "\n  ".join(lines)) from None

@@ -5,10 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from ffnflow.errors import UserError, suggest
+from ffnflow.errors import suggest
 from ffnflow.settings.base import Name, Settings, explained
 from ffnflow.settings.runs import AnyRun
 from ffnflow.settings.segmentation import FloodTrials, SegmentationSettings
@@ -18,28 +17,13 @@ from ffnflow.settings.stages import (
     PartitionSettings,
     ReportSettings,
 )
+from ffnflow.settings.tables import read_rows
 from ffnflow.settings.volumes import Role, VolumeRow
 
 
 def _rows(volumes: Any) -> Any:
     """`volumes` holds rows, or the path of a table of them."""
-    if not isinstance(volumes, str):
-        return volumes
-    import pandas as pd  # takes half a second, which configs without a table are spared
-
-    path = Path(volumes).expanduser()
-    separator = "," if path.suffix.lower() == ".csv" else "\t"
-    try:
-        table = pd.read_csv(path, sep=separator, dtype=str, na_filter=False, index_col=None)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read the table {path} as UTF-8 CSV or TSV: {error}") from None
-    if not isinstance(table.index, pd.RangeIndex):  # where pandas puts surplus cells
-        raise ValueError(f"{path} has more cells than headings; quote cells that hold commas")
-    rows = [
-        {str(key).strip().lower(): cell.strip() for key, cell in row.items() if cell.strip()}
-        for row in table.to_dict("records")
-    ]
-    return [row for row in rows if row]
+    return read_rows(Path(volumes).expanduser()) if isinstance(volumes, str) else volumes
 
 
 class Config(Settings):
@@ -77,8 +61,6 @@ class Config(Settings):
                     f"runs.{name}: of its volumes, none has `role: train`, so there is nothing to "
                     "learn from"
                 )
-            if run.task != "mask" and not (run.steps or roles - {"train"}):
-                raise ValueError(f"runs.{name} only evaluates, so add a validation or test volume")
             dense = {row.role for row in self.volumes_of(name) if row.labels}
             if run.records.validation_steps and "validation" not in dense:
                 raise ValueError(
@@ -86,6 +68,12 @@ class Config(Settings):
                 )
             if len(self.flooding(name).candidates) > 1 and "validation" not in roles:
                 raise ValueError(f"runs.{name}: segmentation.candidates need a validation volume")
+        segmenting = [name for name, run in self.runs.items() if run.task != "mask"]
+        for name in set(self.segmentation.runs) - set(segmenting):
+            advice = suggest(name, segmenting)
+            raise ValueError(f"segmentation.runs: no FFN or affinity run {name!r}. {advice}")
+        if self.segmentation.runs and not self.with_role("predict"):
+            raise ValueError("segmentation.runs: add a volume with `role: predict` to segment")
         users = [name for name in self.runs if self.segments(name)]
         if (traced := next((row for row in self.volumes if row.skeletons), None)) and not users:
             raise ValueError(
@@ -128,6 +116,13 @@ class Config(Settings):
             claimed |= {row.name for row in self.chained_to(name)}
         return [row for row in rows if row.name not in claimed]
 
+    def applied_to(self, name: str) -> list[VolumeRow]:
+        """The volumes that a run's model predicts, or segments in blocks."""
+        if self.runs[name].task == "mask":
+            rows = [*self.with_role("predict"), *self.chained_to(name)]
+            return list({row.name: row for row in rows}.values())
+        return self.with_role("predict") if name in self.segmentation.runs else []
+
     def links(self, row: VolumeRow) -> dict[str, tuple[str, int | None]]:
         """For each key of the row that says `runs.<run>[<class>]`, the run and the class."""
         links = {}
@@ -140,30 +135,6 @@ class Config(Settings):
     def chained_to(self, name: str) -> list[VolumeRow]:
         """The volumes that name this run's prediction."""
         return [row for row in self.volumes if name in dict(self.links(row).values())]
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads a time limit such as 4:00:00 as the number 14400. Here it stays text."""
-
-
-def _integer(loader: Any, node: Any) -> int | str:
-    return node.value if ":" in node.value else loader.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = yaml.load(file, _Loader)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(data, dict):
-        raise UserError(f"{path} should hold `key: value` lines, but holds {data!r:.60}.")
-    return data
 
 
 def parse_config(data: dict[str, Any], source: str = "config") -> Config:

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 from pydantic import JsonValue
 
 from ffnflow.geometry import Vec3, Window, round_up, vec3
-from ffnflow.settings.base import Settings, Size
+from ffnflow.settings.base import Settings, Size, WindowSize
 from ffnflow.settings.networks import ImportPath
 from ffnflow.settings.segmentation import TileSettings
 from ffnflow.settings.unets import UNetLayout
@@ -17,7 +17,7 @@ class DenseNetwork(Settings):
     adjustable: ClassVar[set[str]] = {"fov", "label_size"}  # these may change, and the weights stay
     membrane: ClassVar[bool] = False
 
-    fov: Size | None = None
+    fov: WindowSize | None = None
     """The image that the network reads in training. Default: one that suits the network."""
     label_size: Size | None = None
     """The middle of the output that is trained and used. Default: all of it."""

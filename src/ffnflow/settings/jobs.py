@@ -9,7 +9,7 @@ from ffnflow.geometry import Vec3
 from ffnflow.settings.base import Settings, canonical_json
 from ffnflow.settings.mask import SparseDraw
 from ffnflow.settings.runs import AnyRun
-from ffnflow.settings.segmentation import PredictionSettings
+from ffnflow.settings.segmentation import BlockSettings, PredictionSettings
 from ffnflow.settings.stages import CoordinateRules, PartitionRules, ReportSettings, Sphere
 from ffnflow.settings.volumes import SkeletonSource, VolumeSource
 
@@ -38,12 +38,19 @@ class Job(Settings):
         return canonical_json(self.changed())
 
     def fingerprint(self) -> str:
-        """The param whose change reruns the job."""
         return canonical_json({"revision": self.revision, **self.changed(self.untracked)})
 
 
 class ExampleJob(Job):
     rule = "make_example"
+
+
+class StagingJob(Job):
+    rule = "stage_volume"
+
+    references: dict[str, str]  # by the volume's key
+    box: str  # the part of those that have the image's shape
+    image_shape: Vec3
 
 
 class StatisticsJob(Job):
@@ -142,6 +149,55 @@ class PredictJob(Job):
 
     def saved_work(self) -> Iterable[Path]:
         return layout.unfinished(layout.prediction(self.label)).glob(layout.JOURNALS)
+
+
+class BlockJob(Job):
+    uses_mpi = saves_on_signal = True
+    untracked = {"settings": {"batch_size"}}
+    journals: ClassVar[tuple[str, ...]]
+
+    segmentation: str  # `<run>/<volume>`
+    model: Path
+    network: str | None = None
+    volume: VolumeSource
+    settings: BlockSettings = BlockSettings()
+    share: tuple[int, int] = (0, 1)  # (k, K) stands for the blocks k, k + K, …
+
+    @property
+    def marker(self) -> Path:
+        """The declared output. Snakemake would delete the real ones before a retry."""
+        return layout.job_marker(self.rule, self.label)
+
+    def saved_work(self) -> Iterable[Path]:
+        folder = layout.unfinished(layout.segmentation(self.segmentation).resolve())
+        own = layout.JOURNALS.replace("*", f"{self.share[0]}-*")  # the other jobs' is no progress
+        return [file for place in self.journals for file in folder.glob(f"*/{place}/{own}")]
+
+
+class NetworkBlockJob(BlockJob):
+    rule = "segment_blocks"
+    journals = ("journals/network",)
+    uses_tensorflow = True
+
+
+class FragmentBlockJob(BlockJob):
+    rule = "fragment_blocks"
+    journals = ("journals/watershed",)
+
+
+class StitchJob(BlockJob):
+    rule = "stitch_blocks"
+    journals = ("journals/graph", "journals/fragments", "labels-*")
+
+    @property
+    def marker(self) -> Path:
+        return layout.segmentation_marker(self.label)
+
+
+class ProbeJob(Job):
+    """That of `ffnflow doctor`, which asks for what a training would."""
+
+    rule = TrainJob.rule
 
 
 class ReportJob(Job):

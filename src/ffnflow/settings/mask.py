@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, model_validator
 
 from ffnflow.geometry import MaskGeometry, Vec3
 from ffnflow.settings.augment import Augment, Elastic
-from ffnflow.settings.base import Extent, Listed, Settings
+from ffnflow.settings.base import Extent, Listed, Samples, Settings
 from ffnflow.settings.mask_networks import AnyMaskNetwork, UNet
 from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.training import RunSettings, Sampling
@@ -33,7 +33,7 @@ class MaskLoss(Settings):
 
 
 class SparseDraw(Settings):
-    samples: PositiveInt = 100_000
+    samples: Samples = 100_000
     """For `sparse`: centres from each volume."""
     true_ratio: Annotated[float, Field(ge=0, le=1)] = 0.8
     """For `sparse`: the share of them that lies near the mask."""

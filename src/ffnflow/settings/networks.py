@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, PositiveInt, Tag
 
 from ffnflow.errors import suggest
-from ffnflow.geometry import Box, half
+from ffnflow.geometry import Box, Vec3, VoxelSize, add, half
 from ffnflow.settings.base import Extent, OddSize, Settings
 
 Activation = Literal["relu", "leaky_relu"]
@@ -33,6 +33,10 @@ class Network(Settings):
     @property
     def spans_sections(self) -> bool:
         return not self.fov or self.fov[0] > 1
+
+    def usual_overlap(self, voxel_size: VoxelSize) -> Vec3:
+        assert self.fov and self.deltas, "with_fov() comes first"
+        return add(half(self.fov), self.deltas)
 
     def bytes_to_flood(self, box: Box) -> int:
         return 100 * box.grow(half(self.fov or (1, 1, 1))).voxels

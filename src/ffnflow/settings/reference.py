@@ -10,7 +10,7 @@ from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import Settings
 from ffnflow.settings.config import Config
 from ffnflow.settings.mask import MaskRun
-from ffnflow.settings.segmentation import SegmentationSettings
+from ffnflow.settings.segmentation import BlockSettings, SegmentationSettings
 
 _INTRODUCTION = """\
 # Config reference
@@ -47,9 +47,9 @@ def _section(settings: type[Settings], path: str, seen: set[type], task: str = "
     is_variant = (network and network.is_required()) or adds_keys or settings in _TASKS
     if network or adds_keys:
         yield f"{summary}\n"
+    own = set(settings.__annotations__) or {"network", "arguments"}
     if settings is SegmentationSettings:
-        return
-    own = settings.__annotations__ or {"network", "arguments"}
+        own |= set(BlockSettings.model_fields)
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, field in settings.model_fields.items():
         if field.description and (key in own or not is_variant):
@@ -60,7 +60,7 @@ def _section(settings: type[Settings], path: str, seen: set[type], task: str = "
                 " ".join(field.description.split()) + unnamed * f" One of {', '.join(choices)}."
             )
             yield f"| `{key}` | {default} | {meaning} |"
-    for key, field in settings.model_fields.items():
+    for key, field in settings.model_fields.items() if settings is not SegmentationSettings else ():
         suffix = {"volumes": "[]", "runs": ".<run>", "exclusion_spheres": ".<volume>[]"}.get(
             key, ""
         )

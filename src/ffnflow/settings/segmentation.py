@@ -1,14 +1,26 @@
 """The section `segmentation`: how each kind of model is applied to a volume."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Protocol
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from ffnflow.settings.base import Extent, Probability, Settings, Share, Size
+from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections
+from ffnflow.settings.base import (
+    Extent,
+    Listed,
+    Name,
+    Probability,
+    Settings,
+    Share,
+    Size,
+    WindowSize,
+)
+
+GPU_BATCH_SIZE = 4
 
 
 class TileSettings(Settings):
-    tile: Size | None = None
+    tile: WindowSize | None = None
     """What a U-Net predicts at a time. It sets the memory, and not the result. Default:
     `label_size`, but at least 64 in y and x, or 16×256×256 for an output of one section."""
     context: Extent | None = None
@@ -22,7 +34,7 @@ class PredictionSettings(TileSettings):
     blank_variance: NonNegativeFloat | None = None
     """Tiles whose grey values have at most this variance become class 0, without the network."""
     ranks: PositiveInt = 1
-    """MPI ranks that share the tiles, one for each GPU. The result does not depend on it."""
+    """MPI ranks that share the tiles or blocks, one for each GPU. It changes no result."""
 
 
 class GraphSettings(Settings):
@@ -118,6 +130,34 @@ class FloodTrials(FloodSettings):
         return self.model_copy(update={"candidates": candidates})
 
 
-class SegmentationSettings(AgglomerationSettings, FloodTrials, PredictionSettings):
-    """It has the keys of any run's `segmentation`. Each run takes those of its task, but
+class _Segmenting(Protocol):
+    @property
+    def spans_sections(self) -> bool: ...
+
+    def usual_overlap(self, voxel_size: VoxelSize) -> Vec3: ...
+
+
+class BlockSettings(Settings):
+    block: WindowSize | None = None
+    """What a rank segments at a time. Default: 256, but 64×512×512 for thick sections."""
+    overlap: Size | None = None
+    """Segmented around a block, to match it with its neighbours. Default: fov // 2 + deltas for an
+    FFN; for affinities 16, and fewer thick sections."""
+    batch_size: Annotated[int, Field(ge=1, le=256)] | None = None
+    """The blocks that an FFN advances in one batch. Default: 4 on a GPU, and else 1."""
+
+    def sizes(self, model: _Segmenting, voxel_size: VoxelSize) -> tuple[Vec3, Vec3]:
+        """The block and the overlap."""
+        block = self.block or ((64, 512, 512) if has_thick_sections(voxel_size) else (256,) * 3)
+        z, y, x = self.overlap or model.usual_overlap(voxel_size)
+        return block, (z * model.spans_sections, y, x)
+
+
+class SegmentationSettings(AgglomerationSettings, FloodTrials, PredictionSettings, BlockSettings):
+    """It has the keys of any run's `segmentation`, and these. Each run takes those of its task, but
     `threshold` is for affinities alone."""
+
+    runs: Annotated[tuple[Name, ...], Listed] = ()
+    """FFN and affinity runs that segment each `predict` volume, [in blocks](large-volumes.md)."""
+    jobs: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Jobs that share a volume's blocks, each with `ranks`. The result does not depend on it."""

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveIn
 
 from ffnflow.errors import UserError, suggest
 from ffnflow.settings.base import Settings, explained
-from ffnflow.settings.config import read_yaml
+from ffnflow.settings.yaml_files import read_yaml
 
 _PLACEHOLDERS = ("nodes", "ranks", "ranks_per_node", "cores")
 

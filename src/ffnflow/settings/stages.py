@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from ffnflow.settings.base import Extent, Ids, Listed, Name, Point, Settings
+from ffnflow.settings import limits
+from ffnflow.settings.base import Batch, Extent, Ids, Listed, Name, Point, Samples, Settings
 
 DEFAULT_THRESHOLDS = (0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 MOST_PICTURES = 20
@@ -55,7 +56,7 @@ class PartitionSettings(PartitionRules):
 class CoordinateRules(Settings):
     """How centres are drawn from the partitions."""
 
-    max_per_class: PositiveInt | None = 100_000
+    max_per_class: Samples | None = 100_000
     """Each class gives as many centres as the largest holds, up to this. `null` lifts the cap."""
     include_background: bool = False
     """Draw from class 0 too: background, small objects and objects outside `partitions.ids`."""
@@ -69,14 +70,14 @@ class CoordinateSettings(CoordinateRules):
 
 
 class EvaluationSettings(Settings):
-    patches: PositiveInt = 300
+    patches: Annotated[int, Field(ge=1, le=limits.PATCHES)] = 300
     """Centres scored for each held-out role, shared equally among its volumes and their classes.
     For a U-Net: the most tiles."""
     checkpoints: PositiveInt = 5
     """How many checkpoints to try on validation, evenly spaced and including the last."""
     max_step: PositiveInt | None = None
     """Leave out checkpoints after this step."""
-    batch_size: PositiveInt = 8
+    batch_size: Batch = 8
     """Patches in one pass of the network."""
     choose_by: Literal["voi", "run_length"] = "voi"
     """What picks the checkpoint, candidate and threshold of a run that segments. The other

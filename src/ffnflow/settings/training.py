@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ffnflow.settings.base import Listed, Name, Settings
+from ffnflow.settings.base import Batch, Listed, Name, Settings
 from ffnflow.settings.stages import CoordinateRules
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -155,9 +155,9 @@ class RunSettings(Settings):
     steps: NonNegativeInt = 10_000
     """Optimiser updates in all, whatever the number of workers. Raising it continues the run.
     0 only evaluates `init_from`."""
-    batch_size: PositiveInt = 4
+    batch_size: Batch = 4
     """Examples for each worker."""
-    workers: PositiveInt = 1
+    workers: Batch = 1
     """Training processes: one for each GPU, or CPU workers."""
     init_from: str | None = None
     """Another run, or the folder of a saved model, whose weights this one starts from. `model`

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from ffnflow.geometry import Box, Vec3, vec3
 from ffnflow.settings.base import Ids, Name, Nanometres, Point, Settings
@@ -16,6 +16,14 @@ def _check_box(text: Any) -> str:
     if not re.fullmatch(r"\d*:\d*,\d*:\d*,\d*:\d*", box):
         raise ValueError(f'found {text!r}; write "z0:z1,y0:y1,x0:x1", such as "0:160,:,:"')
     return box
+
+
+def box_in(box: str, shape: Vec3) -> Box:
+    bounds = [axis.split(":") for axis in box.split(",")]
+    return Box(
+        vec3(int(start or 0) for start, _ in bounds),
+        vec3(int(stop or size) for (_, stop), size in zip(bounds, shape, strict=True)),
+    )
 
 
 class Membrane(Settings):
@@ -51,8 +59,8 @@ class VolumeSource(Settings):
     name: Name
     """Names the volume in coordinates, results and the report."""
     image: Annotated[str, Field(min_length=1)]
-    """`path:dataset` in HDF5 or Zarr, or the path alone if it holds one array. Add `[c]` for
-    one channel of a z,y,x,c array."""
+    """`path:dataset`, or the path alone if it holds one array. [Volumes](volumes.md) lists the
+    formats, and options such as `[equalise]`."""
     labels: str | None = None
     """Integers, written like `image`: object ids with 0 for none, or the classes of a mask run."""
     box: Annotated[str, BeforeValidator(_check_box)] = ":,:,:"
@@ -60,7 +68,7 @@ class VolumeSource(Settings):
     offset: Point | None = None
     """Where the labels start, in the image's voxels. Default: from the `offset` attributes (nm)."""
     voxel_size: Nanometres | None = None
-    """In nm. Default: the image's `resolution` or `voxel_size` attribute."""
+    """In nm. Default: from the image's metadata."""
     ignore_ids: Ids = ()
     """Labels whose voxels get no centres, no loss and no score."""
     exclude: Annotated[Exclusion | None, BeforeValidator(_as_section)] = None
@@ -80,11 +88,15 @@ class VolumeSource(Settings):
     its path alone, or the keys below."""
 
     def box_in(self, shape: Vec3) -> Box:
-        bounds = [axis.split(":") for axis in self.box.split(",")]
-        return Box(
-            vec3(int(start or 0) for start, _ in bounds),
-            vec3(int(stop or size) for (_, stop), size in zip(bounds, shape, strict=True)),
-        )
+        return box_in(self.box, shape)
+
+    def with_references(self, references: dict[str, str]) -> Self:
+        changes = {
+            key: given.model_copy(update={"path": path}) if isinstance(given, Settings) else path
+            for key, path in references.items()
+            for given in [getattr(self, key)]
+        }
+        return self.model_copy(update=changes)
 
     @property
     def references(self) -> dict[str, str]:
@@ -98,8 +110,10 @@ class VolumeSource(Settings):
 
 class VolumeRow(VolumeSource):
     role: Role
-    """`validation` chooses the checkpoint; `test` is scored once; mask runs are applied to
-    `predict`, which has no truth."""
+    """`validation` chooses the checkpoint; `test` is scored once. `predict` has no truth: mask
+    runs are applied to it, and so are `segmentation.runs`."""
+    scale: NonNegativeInt | None = None
+    """The level of each of its multiscale arrays. `box` and `offset` are in that level's voxels."""
     skeletons: Annotated[SkeletonSource | None, BeforeValidator(_as_section)] = None
     """Traced neurons of a validation or test volume, which then needs no `labels`. Give the path
     alone, or the keys below. Default: made from the labels."""
@@ -113,4 +127,4 @@ class VolumeRow(VolumeSource):
         return self
 
     def source(self, *without: str) -> VolumeSource:
-        return VolumeSource(**self.changed(exclude={"role", "skeletons", *without}))
+        return VolumeSource(**self.changed(exclude={"role", "scale", "skeletons", *without}))

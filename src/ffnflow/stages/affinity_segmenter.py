@@ -4,17 +4,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import fastremap
 import numpy as np
 from scipy.special import expit
 
-from ffnflow.geometry import Box, has_thick_sections, show
+from ffnflow.geometry import Box, show
 from ffnflow.io.documents import Arrays
 from ffnflow.io.models import AffinityCard
 from ffnflow.io.segmentations import FragmentGraph
 from ffnflow.segmentation.agglomeration import agglomerate
-from ffnflow.segmentation.fragments import find_fragments, mutex_segments
-from ffnflow.stages.predictor import Predictor, with_progress
+from ffnflow.segmentation.fragments import fragments_of
+from ffnflow.stages.predictor import Predictor
 from ffnflow.stages.segmenter import Segmenter, Subject
+from ffnflow.stages.sharing import with_progress
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +34,15 @@ class AffinitySegmenter(Segmenter):
     def _seen(self) -> Box:
         settings = self._card.segmentation
         window = self._card.model.window(settings.tile, settings.context)
-        return window.input_for(self._subject.volume.label_box)
+        return window.input_for(self._subject.box)
 
     def _make(self, earlier: FragmentGraph | None) -> FragmentGraph:
-        model, settings, size = self._card.model, self._card.segmentation, self._subject.voxel_size
-        shortest, offsets, excluded = model.shortest, model.offsets, self._subject.excluded()
-        if settings.method == "mutex":
-            affinities = self._predict(list(range(len(offsets))), excluded)
-            nearest = affinities[..., shortest]
-            seeds = mutex_segments(affinities, offsets, shortest)
-        else:
-            nearest, seeds = self._predict(shortest, excluded), None
-        per_section = settings.per_section
-        if per_section is None:
-            per_section = has_thick_sections(size)
-        per_section |= not model.spans_sections
-        fragments = find_fragments(nearest, size, per_section, settings.seed_radius, seeds)
-        fragments[excluded] = 0
-        return agglomerate(fragments, nearest, [offsets[i] for i in shortest])
+        model, settings, subject = self._card.model, self._card.segmentation, self._subject
+        affinities = self._predict(model.channels_for(settings), excluded := subject.excluded())
+        fragments, nearest = fragments_of(affinities, model, settings, subject.voxel_size)
+        if excluded.any():  # the ids must stay dense
+            fragments = fastremap.renumber(fragments * ~excluded)[0].astype(np.uint32)
+        return agglomerate(fragments, nearest, [model.offsets[i] for i in model.shortest])
 
     def _predict(self, channels: list[int], excluded: np.ndarray) -> np.ndarray:
         card, image, region = self._card, self._subject.image, self._subject.region

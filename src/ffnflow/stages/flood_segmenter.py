@@ -15,12 +15,12 @@ from ffnflow.io.segmentations import FragmentGraph
 from ffnflow.metrics.counts import Counts
 from ffnflow.models.flood_network import flood_network
 from ffnflow.segmentation.agglomeration import graph_of_pairs
-from ffnflow.segmentation.flooding import BLOCKED, Flood, intersect
+from ffnflow.segmentation.flooding import BLOCKED, Flood, Network, intersect
 from ffnflow.segmentation.regrowth import agreement, closest_approaches
 from ffnflow.segmentation.seeds import find_seeds
 from ffnflow.settings.ffn import FfnRun
-from ffnflow.stages.predictor import with_progress
 from ffnflow.stages.segmenter import Segmenter, Subject
+from ffnflow.stages.sharing import with_progress
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,15 @@ _REGROW_RADIUS = 50
 
 
 class FloodSegmenter(Segmenter):
-    def __init__(self, card: FfnCard, subject: Subject, arrays: Arrays, cache: Path | None) -> None:
-        self._card, self._settings = card, card.segmentation
+    def __init__(
+        self,
+        card: FfnCard,
+        subject: Subject,
+        arrays: Arrays,
+        cache: Path | None,
+        network: Network | None = None,  # if it has been built already
+    ) -> None:
+        self._card, self._settings, self._network = card, card.segmentation, network
         self._geometry = FfnRun(model=card.model).geometry
         self._padding: Vec3 = half(self._geometry.fov) if self._settings.pad else (0, 0, 0)
         shape = subject.region.shape
@@ -48,21 +55,21 @@ class FloodSegmenter(Segmenter):
         return card.model.changed(), card.thresholds.changed(), self._settings.changed(unused)
 
     def _seen(self) -> Box:
-        return self._subject.volume.label_box.grow(self._padding)
+        return self._subject.box.grow(self._padding)
 
     def _step_before(self) -> Segmenter | None:
         for step in ("agglomerate", "consensus"):
             if getattr(self._settings, step):
                 settings = self._settings.model_copy(update={step: False})
                 card = self._card.model_copy(update={"segmentation": settings})
-                return FloodSegmenter(card, self._subject, self._arrays, self._cache)
+                return FloodSegmenter(card, self._subject, self._arrays, self._cache, self._network)
         return None
 
     def _make(self, earlier: FragmentGraph | None) -> FragmentGraph:
         card, subject = self._card, self._subject
         image = subject.volume.channels(self._seen())
         subject.image.check_scale(image[..., 0])
-        network = flood_network(card.model, self._geometry, self._arrays)
+        network = self._network or flood_network(card.model, self._geometry, self._arrays)
         flood = Flood(network, image, self._geometry, card.thresholds, self._settings)
         owners = np.full(flood.box.shape, BLOCKED, np.int32)
         inner = owners[self._inner.slices]
@@ -107,8 +114,10 @@ class FloodSegmenter(Segmenter):
             box = Box.around(vec3(places[index] + self._padding), (1, 1, 1)).grow(radius)
             scores[index], spent = agreement(flood, owners, pairs[index], box & flood.box, size)
             passes += spent
-        return replace(graph_of_pairs(given.fragments, pairs, scores), tally={"passes": passes})
+        graph = graph_of_pairs(given.fragments, pairs, scores, places)
+        return replace(graph, tally={"passes": passes})
 
     def _graph(self, owners: np.ndarray, tally: Counts) -> FragmentGraph:
         fragments = owners[self._inner.slices].clip(0).astype(np.uint32)
-        return replace(graph_of_pairs(fragments, np.empty((0, 2)), np.empty(0)), tally=tally)
+        no_pairs = np.empty((0, 2)), np.empty(0), np.empty((0, 3), int)
+        return replace(graph_of_pairs(fragments, *no_pairs), tally=tally)

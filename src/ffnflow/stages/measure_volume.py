@@ -3,7 +3,8 @@
 import logging
 
 from ffnflow import layout
-from ffnflow.io.statistics import measure
+from ffnflow.io.labelled import LabelledVolume
+from ffnflow.io.statistics import measure, warning_about_sections
 from ffnflow.settings.jobs import StatisticsJob
 from ffnflow.stages.runner import Machine
 
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 def measure_volume(job: StatisticsJob, machine: Machine) -> None:
     statistics = measure(job.volume)
     statistics.write(layout.statistics(job.label))
+    if warning := warning_about_sections(LabelledVolume(job.volume)):
+        log.warning(f"Warning: {warning}")
     image = statistics.channels[0]
     log.info(
         f"{job.label}: mean {image.mean:g}, stddev {image.stddev:g}, "

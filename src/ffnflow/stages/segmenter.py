@@ -1,5 +1,7 @@
 """What the two ways to segment a volume share. The volume is held in memory."""
 
+import copy
+import functools
 import hashlib
 import time
 from abc import ABC, abstractmethod
@@ -17,7 +19,7 @@ from ffnflow.io.segmentations import SEGMENTATION, FragmentGraph, read_graph, wr
 from ffnflow.io.statistics import NormalisedVolume
 from ffnflow.metrics.counts import Counts
 from ffnflow.segmentation.agglomeration import lookup_table
-from ffnflow.stages.predictor import Image
+from ffnflow.stages.image import Image
 
 _REVISION = 1  # raise it when the same settings give other fragments, or stored graphs stay in use
 _SECTIONS_APART = 1e4  # times as far as they are, so that nothing is near in another section
@@ -29,9 +31,19 @@ class Subject:
     def __init__(self, volume: NormalisedVolume, card: SegmentingCard) -> None:
         source = volume.source.model_copy(update={"voxel_size": volume.voxel_size})
         self.volume, self.image = volume, Image(source, card)
-        self.region = volume.label_box.shift(volume.offset)  # in the image's voxels
+        self.box = volume.label_box
         self.voxel_size: VoxelSize = volume.voxel_size or card.voxel_size or (1, 1, 1)
         self.spans_sections = card.model.spans_sections
+
+    def part(self, box: Box) -> "Subject":
+        part = copy.copy(self)
+        part.box = box
+        return part
+
+    @property
+    def region(self) -> Box:
+        """In the image's voxels."""
+        return self.box.shift(self.volume.offset)
 
     @property
     def spacing(self) -> VoxelSize:
@@ -40,7 +52,7 @@ class Subject:
         return z if self.spans_sections else z * _SECTIONS_APART, y, x
 
     def excluded(self) -> np.ndarray:
-        return self.volume.excluded(self.volume.label_box)
+        return self.volume.excluded(self.box)
 
 
 class Segmenter(ABC):
@@ -48,7 +60,6 @@ class Segmenter(ABC):
 
     def __init__(self, subject: Subject, arrays: Arrays, cache: Path | None) -> None:
         self._subject, self._arrays, self._cache = subject, arrays, cache
-        self._made_from = self._digest()
         self._cached = cache / f"{self._made_from[:16]}.h5" if cache else None
 
     @abstractmethod
@@ -90,7 +101,8 @@ class Segmenter(ABC):
         lookup = lookup_table(graph, threshold)
         write_segmentation(path, graph, lookup, self._made_from, place | {"threshold": threshold})
 
-    def _digest(self) -> str:
+    @functools.cached_property
+    def _made_from(self) -> str:
         subject, volume, content = self._subject, self._subject.volume, hashlib.sha256()
         for box in (self._seen() & volume.image_box).blocks((16, 1024, 1024)):
             content.update(volume.channels(box).tobytes())

@@ -6,22 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow.errors import UserError
-from ffnflow.geometry import show
+from ffnflow.geometry import Box, show
 from ffnflow.io.documents import Arrays
 from ffnflow.io.labelled import LabelledVolume
 from ffnflow.io.models import SegmentingCard, check_trusted, read_card, read_weights
+from ffnflow.io.references import location
 from ffnflow.io.segmentations import SEGMENTATION, describe_filters
 from ffnflow.io.statistics import measure
-from ffnflow.io.volumes import split_reference
 from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.settings.base import explained
 from ffnflow.settings.ffn import flood_problems
+from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.training import BackendSettings
 from ffnflow.settings.volumes import VolumeSource
+from ffnflow.stages import pilot
 from ffnflow.stages.affinity_segmenter import AffinitySegmenter
+from ffnflow.stages.blockwise import Blockwise
 from ffnflow.stages.flood_segmenter import FloodSegmenter
+from ffnflow.stages.fragment_blocks import run_watershed
+from ffnflow.stages.image import as_learnt
 from ffnflow.stages.runner import Machine
+from ffnflow.stages.segment_blocks import run_network
 from ffnflow.stages.segmenter import Segmenter, Subject
+from ffnflow.stages.sharing import EVERYTHING, sole_writer
+from ffnflow.stages.stitch_blocks import stitch
 from ffnflow.training.devices import claim_device
 from ffnflow.training.team import form_team
 
@@ -45,13 +53,9 @@ def segment(
     machine: Machine,
 ) -> None:
     """`changes` override the model's own `segmentation`."""
-    card = _changed_card(model, changes)
-    check_trusted(model, card, trusted_network, "--network")
-    if card.model.membrane and not source.membrane:
-        raise UserError(f"{model} reads a membrane map beside the image. Give it as --membrane.")
-    for reference in source.references.values():
-        SEGMENTATION.check_output(output, split_reference(reference)[0])
-    _check_memory(card, source)
+    card, source = _prepared(model, source, changes, trusted_network)
+    SEGMENTATION.check_output(output, *map(location, source.references.values()))
+    _check_memory(card, LabelledVolume(source).image_box, "Segment it in blocks, with --block 256.")
     claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
     volume = measure(source).seen_by(card.normalisation, card.model.membrane).open()
     segmenter = create_segmenter(card, Subject(volume, card), read_weights(model))
@@ -69,6 +73,39 @@ def segment(
         f"Wrote {output}: {segments:,} segments{merged * card.segmentation.merges}. "
         f"{(graph.fragments == 0).mean():.1%} of the voxels have none."
     )
+
+
+def segment_in_blocks(
+    model: Path,
+    source: VolumeSource,
+    output: Path,
+    changes: dict[str, Any],
+    trusted_network: str | None,
+    machine: Machine,
+    settings: BlockSettings,
+    is_pilot: bool = False,
+) -> None:
+    card, source = _prepared(model, source, changes, trusted_network)
+    work = Blockwise(card, read_weights(model), source, output, settings)
+    block = Box.of_shape(work.blocks.size).grow(work.overlap)
+    _check_memory(card, block, "Choose a smaller --block.")
+    claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
+    if is_pilot:
+        print(pilot.describe(work, pilot.estimate(work, machine)))
+        return
+    with sole_writer(output, machine.comm):
+        for step in (run_network, run_watershed, stitch):
+            step(work, machine, EVERYTHING)
+
+
+def _prepared(
+    model: Path, source: VolumeSource, changes: dict[str, Any], trusted_network: str | None
+) -> tuple[SegmentingCard, VolumeSource]:
+    card = _changed_card(model, changes)
+    check_trusted(model, card, trusted_network, "--network")
+    if card.model.membrane and not source.membrane:
+        raise UserError(f"{model} reads a membrane map beside the image. Give it as --membrane.")
+    return card, as_learnt(source, card)
 
 
 def _changed_card(model: Path, changes: dict[str, Any]) -> SegmentingCard:
@@ -93,8 +130,7 @@ def _changed_card(model: Path, changes: dict[str, Any]) -> SegmentingCard:
     return card
 
 
-def _check_memory(card: SegmentingCard, source: VolumeSource) -> None:
-    box = LabelledVolume(source).image_box
+def _check_memory(card: SegmentingCard, box: Box, cure: str) -> None:
     needed = (
         card.model.bytes_to_flood(box)
         if card.task == "ffn"
@@ -103,5 +139,5 @@ def _check_memory(card: SegmentingCard, source: VolumeSource) -> None:
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise UserError(
             f"Segmenting {show(box.shape)} voxels takes about {needed / 1e9:,.0f} GB, and "
-            f"this machine has {memory / 1e9:,.0f}. Choose a part with --box."
+            f"this machine has {memory / 1e9:,.0f}. {cure}"
         )

@@ -158,4 +158,5 @@ def _normalisation(
         mean=fmean(image.mean for image in images),
         stddev=fmean(image.stddev for image in images),
         per_volume=not fixed or len({(image.mean, image.stddev) for image in images}) > 1,
+        equalised=any(one.equalised for one in statistics),
     )

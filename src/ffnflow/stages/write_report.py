@@ -10,7 +10,7 @@ from ffnflow.io.documents import write_json
 from ffnflow.io.statistics import VolumeStatistics
 from ffnflow.report.page import render, versions
 from ffnflow.report.results import RunResult
-from ffnflow.report.tables import result_tables, stage_table
+from ffnflow.report.tables import as_csv, result_tables, stage_table
 from ffnflow.report.verdict import judge
 from ffnflow.settings import jobs
 from ffnflow.settings.config import Config
@@ -28,7 +28,7 @@ def write_report(job: jobs.ReportJob, machine: Machine) -> None:
     }
     tables = {**result_tables(runs), "stages": stage_table(labels, runs)}
     for name, table in tables.items():
-        write_text(layout.TABLES / f"{name}.csv", table.to_csv(index=False))
+        write_text(layout.TABLES / f"{name}.csv", as_csv(table))
     summary = {"runs": {run.name: _summary(run) for run in runs}, "versions": versions()}
     write_json(layout.SUMMARY, "summary", summary)
     write_text(layout.REPORT, render(job.settings, runs, tables, _resolved_config(job, runs)))

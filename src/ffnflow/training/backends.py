@@ -1,7 +1,7 @@
 """How workers share their updates and decisions. Only this module imports Horovod."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -76,21 +76,25 @@ class HorovodBackend(Backend):
 
     def __init__(self, comm: Comm, learner: Learner) -> None:
         super().__init__(comm, learner)
-        try:
-            import horovod.tensorflow as hvd
-        except (ImportError, tf.errors.NotFoundError) as error:
-            raise UserError(
-                f"Horovod does not load ({error}). Build it against this TensorFlow and MPI with "
-                "`make setup`, or set the run's backend.name to `mpi`."
-            ) from None
-        hvd.init()
-        if hvd.size() != comm.size:
-            raise UserError(
-                f"Horovod sees {hvd.size()} ranks and mpi4py {comm.size}. "
-                "Build both against the same MPI."
-            )
-        self._allreduce = hvd.allreduce
+        self._allreduce = horovod_average(comm)
 
     def _average(self, gradient: tf.Tensor) -> tf.Tensor:
         # Horovod's DistributedOptimizer would silently skip the averaging under Keras 3.
-        return self._allreduce(gradient, name=f"gradient_{len(gradient)}")
+        return self._allreduce(gradient)
+
+
+def horovod_average(comm: Comm) -> Callable[[tf.Tensor], tf.Tensor]:
+    try:
+        import horovod.tensorflow as hvd
+    except (ImportError, tf.errors.NotFoundError) as error:
+        raise UserError(
+            f"Horovod does not load ({error}). Build it against this TensorFlow and MPI with "
+            "`ffnflow add-horovod`, or set the run's backend.name to `mpi`."
+        ) from None
+    hvd.init()
+    if hvd.size() != comm.size:
+        raise UserError(
+            f"Horovod sees {hvd.size()} ranks and mpi4py {comm.size}. "
+            "Build both against the same MPI."
+        )
+    return lambda vector: hvd.allreduce(vector, name=f"gradient_{len(vector)}")

@@ -12,6 +12,8 @@ import tensorflow as tf
 from ffnflow.errors import UserError, raise_if_passing
 from ffnflow.geometry import Vec3, vec3
 from ffnflow.io.manifest import Manifest
+from ffnflow.io.tfrecord import first_record_bytes
+from ffnflow.settings import limits
 
 _FEATURES_XYZ = {
     "center": tf.io.FixedLenFeature([3], tf.int64),
@@ -26,6 +28,11 @@ def read_shard(path: Path) -> tuple[list[str], np.ndarray, np.ndarray]:
     try:
         with path.open("rb") as file:
             compression = "GZIP" if file.read(2) == b"\x1f\x8b" else ""
+        if (size := first_record_bytes(path) or 0) > limits.RECORD_BYTES:
+            raise UserError(
+                f"{path} has a record of {size:,} bytes, and a coordinate has at most "
+                f"{limits.RECORD_BYTES:,}. It holds something else."
+            )
         with tf.device("CPU"):
             for batch in tf.data.TFRecordDataset(str(path), compression).batch(1 << 16):
                 parsed = tf.io.parse_example(batch, _FEATURES_XYZ)

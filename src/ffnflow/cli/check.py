@@ -1,0 +1,164 @@
+"""`ffnflow check`: every problem of a config and its data, and what the workflow will take."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ffnflow import layout
+from ffnflow.errors import UserError, noting
+from ffnflow.geometry import Box, show
+from ffnflow.io.labelled import LabelledVolume, has_id
+from ffnflow.io.partitions import BLOCK, NEVER
+from ffnflow.io.references import without_equalising
+from ffnflow.io.statistics import measure, warning_about_sections
+from ffnflow.planning import centres
+from ffnflow.planning.disk import bytes_written
+from ffnflow.planning.headers import Header, read_header
+from ffnflow.planning.plan import Plan
+from ffnflow.sampling.classes import count_classes, read_classes
+from ffnflow.sampling.partitions import large_objects, object_sizes
+from ffnflow.settings.config import parse_config
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.mask import MaskRun
+from ffnflow.settings.site import load_site
+from ffnflow.settings.tables import read_rows
+from ffnflow.settings.volumes import VolumeRow
+from ffnflow.settings.yaml_files import read_yaml
+
+
+def check(path: Path) -> None:
+    problems: list[str] = []
+    data, plan = read_yaml(path), None
+    with noting(problems):
+        plan = Plan(parse_config(data, str(path)), keep_problems=True)
+        problems += plan.problems
+    headers = list(plan.headers.values() if plan else _usable_headers(data, problems))
+    warnings, rows = list(plan.warnings if plan else ()), []
+    for header in headers:
+        rows.append(_describe(header))
+        if header.row.role == "predict" or not header.arrays:
+            continue
+        if not _is_quick_to_read(header):
+            warnings.append(f"The voxels of {header.row.name!r} are left for the workflow to read.")
+        else:
+            with noting(problems):
+                rows[-1] |= _scan(header, plan, problems, warnings)
+    if rows:
+        print(pd.DataFrame(rows, dtype=object).fillna("").to_string(index=False), end="\n\n")
+    if plan and not plan.problems:
+        print(_costs(plan).to_string(index=False), end="\n\n")
+    for warning in warnings:
+        print(f"Warning: {warning}")
+    if problems:
+        lines = [line.strip() for problem in problems for line in problem.split("\n  ")]
+        count = f"{len(lines)} problem{'s' * (len(lines) > 1)}"
+        raise UserError("\n  ".join([f"found {count}:", *lines]))
+    print("No problem found.")
+
+
+def _usable_headers(data: dict[str, Any], problems: list[str]) -> Iterator[Header]:
+    """The config is not valid, but some of its volumes may be."""
+    rows = data.get("volumes")
+    if isinstance(rows, str):
+        with suppress(ValueError, UserError):
+            rows = read_rows(Path(rows).expanduser())
+    for given in rows if isinstance(rows, list) else ():
+        with noting(problems), suppress(ValueError):
+            row = VolumeRow.model_validate(given)
+            yield read_header(
+                row, [key for key, to in row.references.items() if to.startswith("runs.")]
+            )
+
+
+def _is_quick_to_read(header: Header) -> bool:
+    """Sections are decoded whole, and again for each block unless they all stay in memory."""
+    sections = Box.of_shape((min(header.label_box.shape[0], BLOCK[0]), *header.image_shape[1:]))
+    return header.label_box.voxels <= 1 << 30 and not (header.staged and sections.voxels > 1 << 26)
+
+
+def _describe(header: Header) -> dict[str, Any]:
+    return {
+        "volume": header.row.name,
+        "role": header.row.role,
+        "voxels": show(header.label_box.shape),
+        "nm": show(header.voxel_size) if header.voxel_size else "unknown",
+    }
+
+
+def _scan(
+    header: Header, plan: Plan | None, problems: list[str], warnings: list[str]
+) -> dict[str, str]:
+    """Reads the voxels, and returns the volume's other columns."""
+    unwritten = dict.fromkeys(header.given.references.keys() - header.arrays.keys())
+    changes = {"image": without_equalising(header.given.image), **unwritten}
+    volume, columns = LabelledVolume(header.given.source().model_copy(update=changes)), {}
+    with noting(problems):
+        columns["labelled"] = f"{measure(volume.source).labelled_voxels:,}"
+    warnings += filter(None, [warning_about_sections(volume)])
+    for name, run in plan.runs.items() if plan and header.row.labels else ():
+        assert plan
+        if header.row.name in [row.name for row in plan.config.volumes_of(name)]:
+            with noting(problems):
+                if run.task == "ffn":
+                    columns[f"centres of {name}"] = f"{_ffn_centres(header, volume, run, plan):,}"
+                elif run.task == "mask":
+                    columns[f"centres of {name}"] = f"{_mask_centres(volume, run):,}"
+    return columns
+
+
+def _ffn_centres(header: Header, volume: LabelledVolume, run: FfnRun, plan: Plan) -> int:
+    """Before any exclusion spheres."""
+    rules, name = plan.config.partitions, header.row.name
+    sizes = object_sizes(volume.labels, volume.label_box)
+    objects, count = large_objects(sizes, rules.min_size, rules.ids.get(name)), 0
+    inner = volume.label_box.shrink(centres.border(run, plan.config))
+    for box in (inner & volume.image_box.shrink(run.geometry.margin)).blocks(BLOCK):
+        labels = volume.labels(box)
+        count += int(np.count_nonzero(has_id(labels, objects) & volume.known(box, labels)))
+    if not count:
+        raise UserError(
+            f"Volume {name!r} has no usable centre. {len(objects)} objects reach "
+            f"partitions.min_size ({rules.min_size:,}), and the largest has "
+            f"{max(sizes.values(), default=0):,} voxels. Centres lie in {inner}."
+        )
+    return count
+
+
+def _mask_centres(volume: LabelledVolume, run: MaskRun) -> int:
+    inner, count = volume.image_box.shrink(run.geometry.margin), 0
+    for box in volume.label_box.blocks(BLOCK):
+        classes = read_classes(volume, box, run.model.classes)
+        count += int(count_classes(classes[(box & inner).slices_in(box)])[:NEVER].sum())
+    return count
+
+
+def _costs(plan: Plan) -> pd.DataFrame:
+    shipped = layout.shipped("profiles/slurm")
+    site = load_site(Path("slurm") if Path("slurm/site.yaml").exists() else shipped, shipped)
+    jobs, disk, ranks, memory = (Counter[str]() for _ in range(4))
+    for planned in plan.all_jobs():
+        rule = planned.job.rule
+        jobs[rule] += 1
+        disk[rule] += round(bytes_written(planned.job, plan))
+        ranks[rule] = max(ranks[rule], planned.ranks)
+        memory[rule] = max(
+            memory[rule],
+            site.rules[rule].memory_mb + (planned.data_bytes + planned.chief_bytes) // 2**20,
+        )
+    return pd.DataFrame(
+        {
+            "rule": rule,
+            "jobs": jobs[rule],
+            "ranks": ranks[rule],
+            "on": site.rules[rule].place,
+            "MB a rank": f"{memory[rule]:,}",
+            "MB of disk": f"{-(-disk[rule] // 2**20):,}",
+        }
+        for rule in site.rules
+        if jobs[rule]
+    )

@@ -1,0 +1,1 @@
+"""Volumes and segmentations in the forms that viewers and proofreading tools read."""

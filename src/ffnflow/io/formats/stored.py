@@ -1,0 +1,101 @@
+"""An array as its format presents it, and what the formats' readers share."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffnflow.errors import UserError, suggest
+
+MAIN_ARRAY = "main_array"  # an attribute of our own outputs: what their bare path stands for
+
+Read = Callable[[tuple[slice, ...]], np.ndarray]
+
+_NANOMETRES = {
+    **dict.fromkeys(("å", "angstrom"), 0.1),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1.0),
+    **dict.fromkeys(("um", "µm", "μm", r"\u00b5m", "micron", "micrometer", "micrometre"), 1e3),
+    **dict.fromkeys(("mm", "millimeter", "millimetre"), 1e6),
+    **dict.fromkeys(("m", "meter", "metre"), 1e9),
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Read
+    attributes: Mapping[str, Any]  # with `resolution` and `offset` as z,y,x in nm
+    axes: str | None = None  # a letter each, if the file names them
+    levels: int = 0  # of its pyramid
+    is_slow: bool = False  # to read at random
+    notes: tuple[str, ...] = ()  # for the user
+
+
+class SeveralArrays(UserError):
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        listed = ", ".join(names)
+        super().__init__(
+            f"{path} holds several datasets ({listed}). Name one, as in {path}:{names[0]}"
+        )
+        self.names = names
+
+
+def choose(path: Path, dataset: str | None, names: list[str]) -> str:
+    """Called when the reference does not name one of the file's arrays."""
+    if dataset is not None:
+        raise UserError(f"{path} has no dataset {dataset!r}. {suggest(dataset, names)}")
+    if not names:
+        raise UserError(f"{path} holds no array.")
+    if len(names) > 1:
+        raise SeveralArrays(path, names)
+    return names[0]
+
+
+def pick_level(path: Path, levels: Sequence[Any], scale: int | None) -> Any:
+    if (scale or 0) >= len(levels):
+        raise UserError(f"{path} has no scale {scale}. Its scales are 0 to {len(levels) - 1}.")
+    return levels[scale or 0]
+
+
+def axis_letters(names: Iterable[str | None] | None) -> str | None:
+    """None unless they include y and x. Whatever is no place or time counts as channels."""
+    known = {"z": "z", "y": "y", "x": "x", "t": "t", "time": "t"}
+    letters = "".join(known.get(str(name).lower(), "c") for name in names or ())
+    return letters if {"y", "x"} <= set(letters) else None
+
+
+def nanometres(values: Iterable[float], units: Any, axes: str) -> list[float] | None:
+    """As z,y,x. There is a value for each axis or each spatial axis. None without a known unit."""
+    values, spatial = list(values), [axis for axis in axes if axis in "zyx"]
+    units = np.ravel(units).astype(str).tolist()
+    units = [
+        unit.lower().removesuffix("s") for unit in units * (len(values) if len(units) == 1 else 1)
+    ]
+    lengths = dict(zip(axes if len(values) == len(axes) else spatial, values, strict=True))
+    unit_of = dict(zip(axes if len(units) == len(axes) else spatial, units, strict=True))
+    if not all(factors := [_NANOMETRES.get(unit_of[axis], 0) for axis in spatial]):
+        return None
+    # Rounded, because 0.03 µm is not quite 30 nm in floats.
+    scaled = {
+        axis: float(f"{lengths[axis] * n:.12g}") for axis, n in zip(spatial, factors, strict=True)
+    }
+    return [scaled[axis] for axis in "zyx" if axis in scaled]
+
+
+def in_zyx_nm(attributes: Mapping[str, Any], axes: str | None) -> dict[str, Any]:
+    """Plain attributes follow the array's own axes, and are in nm unless `units` says otherwise."""
+    converted = dict(attributes)
+    if axes or "units" in attributes:
+        for key in attributes.keys() & {"resolution", "voxel_size", "offset"}:
+            values = np.ravel(attributes[key]).astype(float)
+            units = attributes.get("units", "nm")
+            converted[key] = nanometres(values, units, axes or "zyx"[-len(values) :])
+    return {key: value for key, value in converted.items() if value is not None}
+
+
+def file_store(folder: Path) -> dict[str, str]:
+    """For TensorStore."""
+    return {"driver": "file", "path": f"{folder.resolve()}/"}

@@ -1,0 +1,122 @@
+"""Cuts overlapping blocks down to their cores, and joins their graphs across the faces.
+
+A block's fragments end at its core. Where two blocks meet, each has its own view of the two layers
+of voxels at the face. Fragments that look alike in both views are one, and merge at any threshold.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import fastremap
+import numpy as np
+from skimage.measure import label
+
+from ffnflow.geometry import Box, Vec3, add, negate, vec3
+from ffnflow.io.documents import Arrays, below, prefixed
+from ffnflow.io.segmentations import Edges
+from ffnflow.segmentation.agglomeration import contacts, pooled
+from ffnflow.tiling import Tiles
+
+_SEAM_SCORE = 1.001
+_LEAST_IOU = 0.5
+_LEAST_VOXELS = 8  # specks agree by chance
+
+
+def cut_flooded(fragments: np.ndarray, edges: Edges, core: Box) -> Arrays:
+    """The piece that is kept of a block. `core` is a box of `fragments`."""
+    piece, new_ids = _cut(fragments, core)
+    ends = new_ids[edges.ends]
+    places = (edges.positions - core.start).clip(0, np.subtract(core.shape, 1))
+    kept = Edges(np.sort(ends), edges.sums, edges.counts, places).where(ends.all(axis=1))
+    return piece | prefixed("graph", kept._asdict())
+
+
+def cut_watershed(
+    fragments: np.ndarray, nearest: np.ndarray, offsets: Sequence[Vec3], core: Box
+) -> Arrays:
+    """Likewise, with the affinities across the far faces. Each offset follows one axis."""
+    piece, _ = _cut(fragments, core)
+    for channel, offset in enumerate(offsets):
+        if f"far{(axis := int(np.argmax(np.abs(offset))))}/ids" in piece:
+            layers = nearest[..., channel][_face(core, axis, far=True).slices]
+            piece[f"far{axis}/affinities"] = layers.take([int(offset[axis] < 0)], axis)
+    edges = contacts(piece["fragments"], nearest[core.slices], offsets)
+    return piece | prefixed("graph", edges._asdict())
+
+
+def _cut(fragments: np.ndarray, core: Box) -> tuple[Arrays, np.ndarray]:
+    """Also returns each old id's new one, which is 0 for those outside the core."""
+    ids = np.setdiff1d(fastremap.unique(fragments[core.slices]), [0]).astype(int)
+    new_ids = np.zeros(int(fragments.max()) + 1, np.min_scalar_type(len(ids)))
+    new_ids[ids] = np.arange(1, len(ids) + 1)
+    piece = {"fragments": new_ids[fragments[core.slices]], "graph/count": np.array(len(ids))}
+    for axis in range(3):
+        for side in ("near", "far"):
+            if Box.of_shape(fragments.shape).covers(face := _face(core, axis, side == "far")):
+                piece[f"{side}{axis}/ids"] = new_ids[fragments[face.slices]]
+    return piece, new_ids
+
+
+def _face(core: Box, axis: int, far: bool) -> Box:
+    """One layer on each side of it."""
+    start, stop, plane = list(core.start), list(core.stop), (core.stop if far else core.start)[axis]
+    start[axis], stop[axis] = plane - 1, plane + 1
+    return Box(vec3(start), vec3(stop))
+
+
+def join(blocks: Tiles, read: Callable[[int, str], Arrays]) -> tuple[np.ndarray, Edges]:
+    """The number of fragments before each block and after the last, and all edges by global ids.
+
+    `read` gives those arrays of a block's piece whose names have a prefix.
+    """
+    before, found = np.zeros(len(blocks) + 1, np.uint64), []
+    for index in range(len(blocks)):
+        graph = below("graph", read(index, "graph"))
+        before[index + 1] = before[index] + int(graph.pop("count"))
+        core = (blocks[index] & blocks.box).shift(negate(blocks.box.start))
+        found.append(Edges(**graph).moved(before[index], core.start))
+        for axis, other in _neighbours_before(blocks, index):
+            if far := below(f"far{axis}", read(other, f"far{axis}")):
+                near = read(index, f"near{axis}")[f"near{axis}/ids"]
+                views = numbered(far["ids"], before[other]), numbered(near, before[index])
+                edges = _across(*views, far.get("affinities"), axis)
+                found.append(edges.moved(0, _face(core, axis, far=False).start))
+    return before, Edges.joined(found)
+
+
+def numbered(ids: np.ndarray, before: np.uint64) -> np.ndarray:
+    return np.where(ids > 0, ids + before, np.uint64(0))
+
+
+def _neighbours_before(blocks: Tiles, index: int) -> Iterator[tuple[int, int]]:
+    place = vec3(map(int, np.unravel_index(index, blocks.counts)))
+    for axis, step in enumerate(np.eye(3)):
+        if place[axis]:
+            yield axis, int(np.ravel_multi_index(add(place, vec3(-step)), blocks.counts))
+
+
+def _across(
+    first: np.ndarray, second: np.ndarray, affinities: np.ndarray | None, axis: int
+) -> Edges:
+    """The edges between two blocks, given each one's view of their face."""
+    alike = _alike(first, second)
+    edges = pooled(
+        first[alike], second[alike], np.full(alike.sum(), _SEAM_SCORE), np.argwhere(alike)
+    )
+    if affinities is None:
+        return edges
+    a, b = first.take([0], axis), second.take([1], axis)
+    touching = (a != 0) & (b != 0)
+    others = pooled(a[touching], b[touching], affinities[touching], np.argwhere(touching))
+    edges = Edges.joined([edges, others])
+    return edges.where(np.unique(edges.ends, axis=0, return_index=True)[1])
+
+
+def _alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The voxels whose cross-sections match. A fragment may cross the face in several places."""
+    a, b = (
+        label(view.astype(np.int64), connectivity=1).astype(np.int64) for view in (first, second)
+    )
+    _, pair, counts = np.unique(a << 32 | b, return_inverse=True, return_counts=True)
+    shared = counts[pair].reshape(a.shape)
+    either = np.bincount(a.ravel())[a] + np.bincount(b.ravel())[b] - shared
+    return (a != 0) & (b != 0) & (shared > _LEAST_IOU * either) & (shared >= _LEAST_VOXELS)

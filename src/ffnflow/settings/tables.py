@@ -1,0 +1,66 @@
+"""A table of volumes, as a spreadsheet saves it or a person types it."""
+
+import io
+import re
+from collections import Counter
+from pathlib import Path
+
+from ffnflow.settings.limits import check_file_size
+
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")
+_NEEDED = {"name", "role", "image"}
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+
+
+def _header(lines: list[str], path: Path) -> tuple[int, str]:
+    """Its line and its separator. A title may stand above it."""
+    for number, line in enumerate(lines):
+        for separator in "\t,;|":
+            if set(map(_heading, line.split(separator))) >= _NEEDED:
+                return number, separator
+    raise ValueError(
+        f"{path} has no row with the headings name, role and image, between tabs, commas or "
+        "semicolons. Save it as UTF-8 CSV or TSV"
+    )
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    import pandas as pd  # takes half a second, which configs without a table are spared
+
+    try:
+        check_file_size(path)
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot read the table {path} as UTF-8 CSV or TSV: {error}") from None
+    lines = ["" if line.startswith("# ") else line for line in lines]  # comments
+    start, separator = _header(lines, path)
+    options = {"header": None, "dtype": str, "na_filter": False, "skipinitialspace": True}
+    try:
+        text = io.StringIO("\n".join(lines))
+        table = pd.read_csv(text, sep=separator, skiprows=start, **options)  # type: ignore[call-overload]
+    except pd.errors.ParserError as error:
+        cause = str(error).rpartition(": ")[2].strip()
+        raise ValueError(f"{path}: {cause}. Quote cells that hold {separator!r}") from None
+    first, *rows = ([cell.strip() for cell in row] for row in table.to_numpy())
+    headings = list(map(_heading, first))
+    if twice := [name for name, count in Counter(filter(None, headings)).items() if count > 1]:
+        raise ValueError(f"{path} has two columns headed {twice[0]!r}; keep one")
+    cells = ({key: cell for key, cell in zip(headings, row, strict=True) if cell} for row in rows)
+    return [_checked(row, path) for row in cells if row]
+
+
+def _checked(row: dict[str, str], path: Path) -> dict[str, str]:
+    if "" in row:
+        raise ValueError(f"{path}: the cell {row['']!r} has no heading; give it one, or remove it")
+    for cell in filter(_SPREADSHEET_ERROR.fullmatch, row.values()):
+        raise ValueError(f"{path} has a cell {cell}, which is a spreadsheet's error; mend it")
+    for key in row.keys() & {"ignore_ids"}:
+        if re.search(r"\d[eE]\+\d|^\d{1,3}(,\d{3})+$", row[key]):
+            raise ValueError(
+                f"{path}: {key} is {row[key]!r}, which a spreadsheet has formatted. Make the "
+                "column text, and write whole ids with spaces between them"
+            )
+    return row | {key: row[key].lower() for key in row.keys() & {"role"}}

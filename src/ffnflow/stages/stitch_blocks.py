@@ -1,0 +1,112 @@
+"""Joins the blocks' graphs, and writes the volumes by their global ids. It needs no network."""
+
+import json
+import logging
+import uuid
+
+import numpy as np
+
+from ffnflow.io import groups
+from ffnflow.io.documents import Arrays
+from ffnflow.io.journal import Journal
+from ffnflow.io.segmentations import SEGMENTATION, FragmentGraph, describe_filters, read_merges
+from ffnflow.metrics.counts import Counts
+from ffnflow.segmentation.agglomeration import merge_by_mean, merge_by_score, segments_of
+from ffnflow.segmentation.stitching import join, numbered
+from ffnflow.settings.jobs import StitchJob
+from ffnflow.stages.blockwise import Blockwise, run_step
+from ffnflow.stages.runner import Machine
+from ffnflow.stages.sharing import Share, work_through
+
+log = logging.getLogger(__name__)
+
+
+def stitch_blocks(job: StitchJob, machine: Machine) -> None:
+    run_step(stitch, job, machine)
+
+
+def stitch(work: Blockwise, machine: Machine, share: Share) -> float:
+    comm, store, seconds = machine.comm, work.store, 0.0
+    threshold = work.card.segmentation.threshold_or_usual
+    if not comm.ask_chief(lambda: store.is_whole):
+        comm.ask_chief(work.require, "network" if work.card.task == "ffn" else "watershed")
+        journal = store.journal("graph")
+        seconds += work_through(lambda _: _write_graph(work), 1, "graphs", journal, machine)
+        seconds += _write_fragments(work, machine)
+    lookup = comm.ask_chief(_write_lookup, work, threshold)
+    if comm.ask_chief(_threshold_of_labels, work) != threshold:
+        seconds += _write_labels(work, machine, lookup, threshold)
+    comm.ask_chief(store.finish)
+    if not lookup.any():
+        log.warning("Warning: the segmentation is empty.")
+    log.info(
+        f"Wrote {store.output}: {lookup.max():,} segments of {len(lookup) - 1:,} fragments in "
+        f"{len(work.blocks):,} blocks, at the threshold {threshold:g}."
+    )
+    return seconds
+
+
+def _write_graph(work: Blockwise) -> None:
+    tally = Counts()
+
+    def read(index: int, prefix: str) -> Arrays:
+        nonlocal tally
+        counts, arrays = work.read_piece(index, prefix)
+        tally += counts if prefix == "graph" else {}
+        return arrays
+
+    before, edges = join(work.blocks, read)
+    merge = merge_by_score if work.card.task == "ffn" else merge_by_mean
+    tables = FragmentGraph(np.empty(0), *edges, *merge(edges)).tables | {"block_starts": before}
+    for name, table in tables.items():
+        groups.write_zarr_table(work.store.home / name, table)
+    facts = {"tally": json.dumps(tally), "fragment_count": int(before[-1])}
+    groups.mark_zarr_group(work.store.home, SEGMENTATION.stamp(work.store.made_from) | facts)
+    if work.card.task == "ffn":
+        log.info(f"{describe_filters(tally)} That took {tally['passes']:,} passes.")
+
+
+def _write_fragments(work: Blockwise, machine: Machine) -> float:
+    home = work.store.home
+    before = groups.open_zarr_array(home / "block_starts").read().result()
+    stored = work.array(home / "fragments", "uint64")
+
+    def write(index: int) -> None:
+        fragments = numbered(work.read_piece(index, "fragments")[1]["fragments"], before[index])
+        groups.write_zarr(stored[work.local(work.core(index))], fragments, work.store.output)
+
+    journal = work.store.journal("fragments")
+    return work_through(write, len(work.blocks), "blocks of fragments", journal, machine)
+
+
+def _write_lookup(work: Blockwise, threshold: float) -> np.ndarray:
+    home, new = work.store.home, work.store.folder / "lookup"
+    lookup = segments_of(*read_merges(home), threshold).astype(np.uint64)
+    groups.write_zarr_table(new, lookup)
+    groups.mark_zarr_group(home / "lookup", {})
+    work.store.replace(home / "lookup" / f"{threshold:g}", new)
+    return lookup
+
+
+def _threshold_of_labels(work: Blockwise) -> float | None:
+    labels = work.store.home / "labels"
+    return groups.zarr_attributes(labels)["threshold"] if labels.exists() else None
+
+
+def _write_labels(work: Blockwise, machine: Machine, lookup: np.ndarray, threshold: float) -> float:
+    # The journal lies with the array, so that neither outlasts the other.
+    store, new = work.store, work.store.folder / f"labels-{threshold!r}"
+    fragments = groups.open_zarr_array(store.home / "fragments")
+    stored = work.array(new / "array", "uint64", threshold=threshold)
+
+    def write(index: int) -> None:
+        at = work.local(work.core(index))
+        groups.write_zarr(stored[at], lookup[fragments[at].read().result()], store.output)
+
+    def publish() -> None:
+        whole = new.rename(store.folder / f"whole-{uuid.uuid4().hex}")
+        store.replace(store.home / "labels", whole / "array")
+
+    seconds = work_through(write, len(work.blocks), "blocks of labels", Journal(new), machine)
+    machine.comm.ask_chief(publish)
+    return seconds

@@ -1,0 +1,170 @@
+"""Exports, as other people's readers and Neuroglancer see them."""
+
+import io
+import json
+import shutil
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import zarr
+from cloudvolume import CloudVolume
+from PIL import Image
+from scipy import sparse
+from support import BIN, StopAfter, blobs, chromium, ffnflow, wait_for, write_volume
+
+from ffnflow.comm import Comm
+from ffnflow.errors import InterruptedRun, UserError
+from ffnflow.export import pyramids, webknossos
+from ffnflow.io.segmentations import write_segmentation
+from ffnflow.io.volumes import open_volume
+from ffnflow.segmentation.agglomeration import agglomerate, lookup_table
+from ffnflow.settings.exports import ExportSettings
+from ffnflow.stages.exporting import export
+from ffnflow.stages.runner import Machine
+
+SHAPE, SIZE, ORIGIN = (9, 70, 300), (30, 6, 6), (2, 11, 5)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    rng = np.random.default_rng(0)
+    fragments = np.unique(blobs(rng, SHAPE, range(40)), return_inverse=True)[1].astype(np.uint32)
+    return agglomerate(fragments, rng.random((*SHAPE, 3), "f4"), -np.eye(3, dtype=int))
+
+
+@pytest.fixture(scope="module")
+def segmentation(graph, tmp_path_factory):
+    path = tmp_path_factory.mktemp("exports") / "neurons.zarr"
+    place = {"resolution": SIZE, "offset": np.multiply(ORIGIN, SIZE).tolist(), "threshold": 0.52}
+    write_segmentation(path, graph, lookup_table(graph, 0.52), "digest", place)
+    return path
+
+
+def run(source, output, machine=None, **settings):
+    export(str(source), output, ExportSettings(**settings), machine or Machine(Comm(), 1))
+    return output
+
+
+def assert_is_the_mode(coarse, fine, start):
+    """Of 1×2×2 voxels, on a grid that starts at the origin of the space."""
+    for z, y, x in np.random.default_rng(0).integers(coarse.shape, size=(200, 3)):
+        y0, x0 = 2 * y - start[1] % 2, 2 * x - start[2] % 2
+        counts = np.bincount(fine[z, max(y0, 0) : y0 + 2, max(x0, 0) : x0 + 2].astype(int).ravel())
+        assert counts[coarse[z, y, x]] == counts.max()
+
+
+def test_zarr_reads_the_ome_export(segmentation, graph, tmp_path):
+    ffnflow("export", segmentation, tmp_path / "out.zarr", "--threshold=0.51", ranks=2)
+    group = zarr.open_group(tmp_path / "out.zarr", mode="r")
+    expected = lookup_table(graph, 0.51)[graph.fragments]
+    assert (group["0"][:] == expected).all() and expected.max() < lookup_table(graph, 0.52).max()
+    assert_is_the_mode(group["1"][:], expected, (0, 0, 0))
+    levels = group.attrs["ome"]["multiscales"][0]["datasets"]
+    scales = [level["coordinateTransformations"][0]["scale"] for level in levels]
+    assert scales == [[30, 6, 6], [30, 12, 12], [30, 24, 24], [60, 48, 48]]
+    ours = open_volume(str(tmp_path / "out.zarr"))
+    assert (ours.voxel_size, ours.offset_nm, ours.levels) == (SIZE, (60, 66, 30), 4)
+
+
+def test_cloudvolume_reads_the_precomputed_export_and_its_meshes(segmentation, graph, tmp_path):
+    output = run(segmentation, tmp_path / "out", format="precomputed", meshes=[])
+    expected = lookup_table(graph, 0.52)[graph.fragments]
+    fine, coarse = (CloudVolume(f"file://{output}", mip=mip, progress=False) for mip in (0, 1))
+    assert (fine.resolution.tolist(), fine.voxel_offset.tolist()) == ([6, 6, 30], [5, 11, 2])
+    assert (expected == fine[:, :, :][..., 0].T).all()
+    assert_is_the_mode(coarse[:, :, :][..., 0].T, expected, ORIGIN)
+    largest = np.bincount(expected.ravel())[1:].argmax() + 1
+    vertices = fine.mesh.get(int(largest), fuse=True).vertices[:, ::-1] / SIZE - ORIGIN
+    inside = np.argwhere(expected == largest)
+    np.testing.assert_allclose(vertices.min(0), inside.min(0), atol=0.51)
+    np.testing.assert_allclose(vertices.max(0), inside.max(0) + 1, atol=0.51)
+
+
+def test_a_stopped_export_of_an_image_goes_on(tmp_path, monkeypatch):
+    image = np.random.default_rng(0).integers(256, size=(3, 260, 520), dtype=np.uint8)
+    source, output = write_volume(tmp_path / "em.h5", SIZE, raw=image), tmp_path / "out"
+    with pytest.raises(InterruptedRun, match="2 blocks of scale 0 to go"):
+        run(source, output, Machine(Comm(), 1, stop_request=StopAfter(4)), format="precomputed")
+    assert not output.exists()
+    fine = CloudVolume(f"file://{run(source, output, format='precomputed')}", progress=False)
+    assert fine.layer_type == "image" and (image == fine[:, :, :][..., 0].T).all()
+    coarse = open_volume(f"{output}[scale=1]")
+    means = image.reshape(3, 130, 2, 260, 2).mean((2, 4))
+    np.testing.assert_allclose(coarse.read(coarse.box), means, atol=0.5)
+    assert len(list((output / "0").iterdir())) == 6
+    monkeypatch.setattr(pyramids, "precomputed_level", None)
+    run(source, output, format="precomputed")
+
+
+def test_the_worked_example_of_the_webknossos_specification():
+    merges = np.array([(2, 1), (2, 3), (3, 4), (5, 6), (7, 1)]), np.array([5.0, 4, 3, 2, 1])
+    positions = np.arange(24).reshape(8, 3)
+    tables = webknossos.agglomerate_tables(np.array([0, 1, 1, 1, 1, 2, 2, 1]), merges, positions)
+    found = {name.removeprefix("agglomerate_to_"): table.tolist() for name, table in tables.items()}
+    assert (found["segments_offsets"], found["segments"]) == ([0, 0, 5, 7], [1, 2, 3, 4, 7, 5, 6])
+    assert found["edges_offsets"] == [0, 0, 4, 5] and found["affinities"] == [5, 1, 4, 3, 2]
+    assert found["edges"] == [[0, 1], [0, 4], [1, 2], [2, 3], [0, 1]]
+    assert found["positions"][4] == [23, 22, 21]
+
+
+@pytest.mark.parametrize("threshold", [None, 1])
+def test_zarr_reads_the_agglomerate_file(segmentation, graph, tmp_path, threshold):
+    output = run(segmentation, tmp_path / "view", format="webknossos", threshold=threshold)
+    group = zarr.open_group(output, mode="r")
+    assert group.attrs["voxelytics"]["artifact_schema_version"] == 4
+    lookup = group["segment_to_agglomerate"][:]
+    assert (lookup == lookup_table(graph, threshold or 0.52)).all()
+    names = ("segments", "segments_offsets", "edges", "edges_offsets", "positions")
+    members, starts, edges, edge_starts, xyz = (group[f"agglomerate_to_{n}"][:] for n in names)
+    assert (graph.fragments[tuple((xyz[:, ::-1] - ORIGIN).T)] == members).all()
+    base = zarr.open_group(run(f"{segmentation}:fragments", tmp_path / "base"), mode="r")["0"]
+    assert base.dtype == members.dtype == np.uint32 and (base[:] == graph.fragments).all()
+    for one in range(1, lookup.max() + 1):
+        own, links = (
+            members[starts[one] : starts[one + 1]],
+            edges[slice(*edge_starts[one : one + 2])],
+        )
+        assert (lookup[own] == one).all()
+        matrix = sparse.coo_array((np.ones(len(links)), tuple(links.T)), (len(own),) * 2)
+        assert sparse.csgraph.connected_components(matrix, directed=False)[0] == 1
+
+
+def test_what_is_refused(segmentation, neurites, tmp_path):
+    (run(segmentation, tmp_path / "out") / "notes.txt").write_text("mine")
+    bare = write_volume(tmp_path / "bare.h5", None, raw=np.ones((2, 3, 4), "u1"))
+    for source, name, settings, message in [
+        (segmentation, "out", {}, "something other than an export"),
+        (segmentation, segmentation, {}, "holds the input"),
+        (f"{neurites}:labels", "new", {"format": "webknossos"}, "has no graph"),
+        (segmentation, "new", {"meshes": [1]}, "--format precomputed"),
+        (bare, "new", {}, "--voxel-size"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run(source, tmp_path / name, **settings)
+
+
+def test_neuroglancer_draws_an_image_an_export_and_the_truth(neurites, tmp_path):
+    shutil.copy(neurites, tmp_path / "em.h5")
+    run(f"{neurites}:labels", tmp_path / "neurons", format="precomputed", kind="labels", meshes=[])
+    command = [BIN / "ffnflow", "view", "em.h5:raw", "neurons", "--truth=em.h5:labels"]
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "--no-browser"], **options) as server, chromium() as page:
+        try:
+            address, answered = server.stdout.readline().split()[1], []
+            page.on("response", lambda response: answered.append((response.url, response.ok)))
+            page.goto(address)
+
+            def has_colours():
+                picture = Image.open(io.BytesIO(page.screenshot(timeout=0))).convert("RGB")
+                pixels = np.asarray(picture, int)[100:350, 200:450]
+                return (np.ptp(pixels, axis=-1) > 40).mean() > 0.01
+
+            wait_for(has_colours, "segments on the screen", server)
+            layers = json.loads(page.evaluate("JSON.stringify(viewer.state)"))["layers"]
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert [layer["name"] for layer in layers] == ["image", "truth", "neurons"]
+    assert all(url.startswith(("http://127.0.0.1:", "blob:", "data:")) for url, _ in answered)
+    assert any(ok and url.endswith(".shard") for url, ok in answered) and server.returncode == 0

@@ -1,0 +1,61 @@
+# The outputs here are markers. The blocks are undeclared, so that Snakemake never deletes them.
+
+
+rule segment_blocks:
+    """Flood-fill a share of a volume's blocks, or predict their affinities."""
+    input:
+        inputs("segment_blocks"),
+    output:
+        temp(layout.job_marker("segment_blocks", "{share}")),
+    log:
+        **logs("segment_blocks", "{share}"),
+    benchmark:
+        layout.benchmark("segment_blocks", "{share}")
+    threads: threads("segment_blocks")
+    resources:
+        **resources("segment_blocks"),
+    params:
+        settings=settings("segment_blocks"),
+        command=command("segment_blocks"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"
+
+
+rule fragment_blocks:
+    """Cut the affinities of a share of the blocks into fragments."""
+    input:
+        inputs("fragment_blocks"),
+    output:
+        temp(layout.job_marker("fragment_blocks", "{share}")),
+    log:
+        **logs("fragment_blocks", "{share}"),
+    benchmark:
+        layout.benchmark("fragment_blocks", "{share}")
+    threads: threads("fragment_blocks")
+    resources:
+        **resources("fragment_blocks"),
+    params:
+        settings=settings("fragment_blocks"),
+        command=command("fragment_blocks"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"
+
+
+rule stitch_blocks:
+    """Join the blocks' graphs, and write the fragments and segments by global ids."""
+    input:
+        inputs("stitch_blocks"),
+    output:
+        layout.segmentation_marker("{segmentation}"),
+    log:
+        **logs("stitch_blocks", "{segmentation}"),
+    benchmark:
+        layout.benchmark("stitch_blocks", "{segmentation}")
+    threads: threads("stitch_blocks")
+    resources:
+        **resources("stitch_blocks"),
+    params:
+        settings=settings("stitch_blocks"),
+        command=command("stitch_blocks"),
+    shell:
+        "{params.command} 2>&1 | tee {log.text:q}"

@@ -1,0 +1,6 @@
+"""Runs one job. The work is in ffnflow.stages.fragment_blocks."""
+
+from ffnflow.settings.jobs import FragmentBlockJob
+from ffnflow.stages.runner import run_script
+
+run_script(FragmentBlockJob)
