@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 
 import gunpowder as gp
@@ -87,7 +88,7 @@ def main(volume: str, batches: str = "8") -> None:
     for subsample in (1, 8):
         other = theirs(run, volume, int(batches), subsample)
         print(
-            f"gunpowder {gp.__version__}, subsample {subsample}: {other:.3f} s, × {other / own:.1f}"
+            f"gunpowder {version('gunpowder')}, subsample {subsample}: {other:.3f} s, × {other / own:.1f}"
         )
 
 

@@ -46,6 +46,7 @@ def load_table(folder, text, encoding="utf-8"):
         "\ufeff" + TABLE.replace("\n", "\r\n"),
         TABLE.replace("\n", "\r"),
         semicolons(TABLE),
+        TABLE.replace("stddev", "stddev,Notes").replace("1e-3", "1e-3,done in May"),
         "sep=;\n" + semicolons(TABLE).replace("\n", ";;\n"),
         semicolons(TABLE).replace(";", "\t"),
         'Our 3" blocks, 2026,,\n\n' + TABLE.replace("\n", "\n,,,,,,\n\n"),

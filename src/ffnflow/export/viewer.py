@@ -67,7 +67,10 @@ def serving(
             state.dimensions = neuroglancer.CoordinateSpace(
                 names=list("xyz"), units="nm", scales=size[::-1]
             )
-            state.position = (np.divide(grey.offset_nm or 0, size) + np.divide(grey.shape, 2))[::-1]
+            last = [grey, *layers.values()][-1]  # a segmentation may cover only a part
+            corner = np.divide(last.offset_nm or grey.offset_nm or 0, size)
+            extent = np.multiply(last.shape, last.voxel_size or size) / size
+            state.position = (corner + extent / 2)[::-1]
             state.layers["image"] = neuroglancer.ImageLayer(
                 source=_source(grey, grey, False, servers), shader_controls=_contrast(grey)
             )

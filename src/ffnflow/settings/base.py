@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Self
@@ -110,6 +111,7 @@ def _check_window(size: Vec3) -> Vec3:
 
 
 def _check_name(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)  # macOS writes an accent as a character of its own
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise ValueError(
             f"found {name!r}; a name becomes a file name, so use up to 100 letters, digits "

@@ -8,6 +8,8 @@ from pathlib import Path
 from ffnflow.settings.limits import check_file_size
 
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")
+# Any other unknown column is an error, because it may be a misspelt key.
+_REMARKS = re.compile("(note|remark|comment|description)s?")
 _NEEDED = {"name", "role", "image"}
 
 
@@ -48,7 +50,14 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     headings = list(map(_heading, first))
     if twice := [name for name, count in Counter(filter(None, headings)).items() if count > 1]:
         raise ValueError(f"{path} has two columns headed {twice[0]!r}; keep one")
-    cells = ({key: cell for key, cell in zip(headings, row, strict=True) if cell} for row in rows)
+    cells = (
+        {
+            key: cell
+            for key, cell in zip(headings, row, strict=True)
+            if cell and not _REMARKS.fullmatch(key)
+        }
+        for row in rows
+    )
     return [_checked(row, path) for row in cells if row]
 
 

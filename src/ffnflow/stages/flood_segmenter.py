@@ -1,6 +1,7 @@
 """Segments with an FFN. Filling, consensus and agglomeration are steps that are cached apart."""
 
 import logging
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,21 @@ log = logging.getLogger(__name__)
 
 _OF_AGGLOMERATION = {"regrow_radius", "min_recovered", "max_deleted"}
 _REGROW_RADIUS = 50
+
+
+def _reporting(network: Network) -> Network:
+    """The first objects are the largest, and one may take an hour."""
+    passes, logged = 0, time.monotonic()
+
+    def run(image: np.ndarray, canvas: np.ndarray) -> np.ndarray:
+        nonlocal passes, logged
+        passes += 1
+        if (now := time.monotonic()) > logged + 60:
+            log.info(f"{passes:,} passes so far")
+            logged = now
+        return network(image, canvas)
+
+    return run
 
 
 class FloodSegmenter(Segmenter):
@@ -70,7 +86,7 @@ class FloodSegmenter(Segmenter):
         image = subject.volume.channels(self._seen())
         subject.image.check_scale(image[..., 0])
         network = self._network or flood_network(card.model, self._geometry, self._arrays)
-        flood = Flood(network, image, self._geometry, card.thresholds, self._settings)
+        flood = Flood(_reporting(network), image, self._geometry, card.thresholds, self._settings)
         owners = np.full(flood.box.shape, BLOCKED, np.int32)
         inner = owners[self._inner.slices]
         inner[...] = earlier.fragments if earlier else 0
@@ -89,14 +105,14 @@ class FloodSegmenter(Segmenter):
         found = map(vec3, find_seeds(image, subject.voxel_size, per_section))
         seeds = [seed for seed in found if seed in centers]
         log.info(f"Flood filling {show(self._inner.shape)} voxels from {len(seeds):,} seeds.")
-        owners, origins, tally = flood.fill(with_progress(seeds, "seed"), blocked)
+        owners, origins, tally = flood.fill(with_progress(seeds, "seed", are_alike=False), blocked)
         origins_inside = np.array(origins, int).reshape(-1, 3) - self._padding
         return replace(self._graph(owners, tally), seeds=origins_inside)
 
     def _consensus(self, flood: Flood, owners: np.ndarray, first: FragmentGraph) -> FragmentGraph:
         seeds = list(map(vec3, first.seeds[::-1] + self._padding))
         log.info(f"Flood filling again, from the {len(seeds):,} accepted seeds in reverse order.")
-        second = flood.fill(with_progress(seeds, "seed"), owners == BLOCKED)
+        second = flood.fill(with_progress(seeds, "seed", are_alike=False), owners == BLOCKED)
         pieces, dropped = intersect(owners, second.owners, self._settings.min_segment_size)
         return self._graph(pieces, Counts(passes=second.tally["passes"], pieces_too_small=dropped))
 

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 
 import numpy as np
 
@@ -26,7 +27,10 @@ def estimate(whole: Blockwise, machine: Machine) -> dict[str, float]:
     settings = BlockSettings(block=size, batch_size=1)
     path = output.with_name(f"{output.stem}.pilot.zarr")
     trial = Blockwise(whole.card, whole.weights, source, path, settings)
-    if sum(seconds := _time(trial, machine)) < _SHORT_SECONDS:
+    started = time.monotonic() - time.process_time()  # about when the imports began
+    seconds = _time(trial, machine)
+    first_try = time.monotonic() - started
+    if sum(seconds) < _SHORT_SECONDS:
         seconds = _time(trial, machine)
     network, watershed, stitching = np.divide(seconds, 3600 * box.voxels)
     overlapping = sum(whole.with_overlap(index).voxels for index in range(len(whole.blocks)))
@@ -38,6 +42,7 @@ def estimate(whole: Blockwise, machine: Machine) -> dict[str, float]:
     stored = sum(file.stat().st_size for file in files if file.name != "zarr.json")
     return {
         "blocks": len(whole.blocks),
+        "start_hours": (first_try - sum(seconds)) / 3600,
         "network_hours": network * seen,
         "cpu_hours": watershed * overlapping + stitching * whole.box.voxels,
         "gigabytes": stored * whole.box.voxels / box.voxels / 1e9,
@@ -57,6 +62,7 @@ def describe(whole: Blockwise, cost: dict[str, float]) -> str:
         f"{show(whole.blocks.size)}. If all are like the one in the middle, they take:\n"
         f"  network  {cost['network_hours']:.3g} hours of one rank like this\n"
         f"  graph    {cost['cpu_hours']:.3g} hours of one CPU rank\n"
+        f"  start    {cost['start_hours']:.2g} hours more for each rank of each job\n"
         f"  disk     {cost['gigabytes']:.3g} GB in {cost['files']:,} files, and one more file a "
         "block until the end"
     )

@@ -31,13 +31,14 @@ class GivenUp(Exception):
     """A part that sees the request to stop may raise this. It stays to be done."""
 
 
-def with_progress(items: Sequence[Item], noun: str) -> Iterator[Item]:
+def with_progress(items: Sequence[Item], noun: str, are_alike: bool = True) -> Iterator[Item]:
+    """The time left is shown only for items that cost about the same."""
     started = logged = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
         if (now := time.monotonic()) > logged + _PROGRESS_SECONDS:
             left = timedelta(seconds=round((now - started) * (len(items) / done - 1)))
-            log.info(f"{noun} {done}/{len(items)}  {left} left")
+            log.info(f"{noun} {done}/{len(items)}" + f"  {left} left" * are_alike)
             logged = now
 
 
