@@ -87,9 +87,8 @@ def main(volume: str, batches: str = "8") -> None:
     print(f"ffnflow: {(own := ours(run, volume, int(batches))):.3f} s")
     for subsample in (1, 8):
         other = theirs(run, volume, int(batches), subsample)
-        print(
-            f"gunpowder {version('gunpowder')}, subsample {subsample}: {other:.3f} s, × {other / own:.1f}"
-        )
+        name = f"gunpowder {version('gunpowder')}, subsample {subsample}"
+        print(f"{name}: {other:.3f} s, × {other / own:.1f}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from measure import FFNFLOW, measure
 
 def main(model: str, volume: str) -> None:
     with h5py.File(volume) as file:
-        image = file["raw"][:]
+        image = file["raw"][:16, :512, :512]
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for repeats in ((1, 1, 1), (5, 1, 2)):

@@ -15,6 +15,7 @@ runs:
     sampling: {policy: max_pred_moves, max_passes: 6, move_threshold: 0.7}
     optimizer: {learning_rate: 1.5e-3, average_decay: 0.998}
     records: {keep_recent: 1}
+    segmentation: {evaluate: true, split_bias: false}
   affinities:
     task: affinity
     steps: 2500

@@ -54,11 +54,8 @@ def segmentation(
     name: str, run: FfnRun | AffinityRun, config: Config, header: Header
 ) -> Iterator[PlannedJob]:
     """The number of jobs is the config's, however many blocks there are."""
-    shared, model, label = (
-        config.segmentation,
-        layout.RunFiles(name).model,
-        f"{name}/{header.row.name}",
-    )
+    shared, model = config.segmentation, layout.RunFiles(name).model
+    label = f"{name}/{header.row.name}"
     settings = BlockSettings(**shared.model_dump(include=set(BlockSettings.model_fields)))
     source = header.row.source(*_OF_TRUTH, *["membrane"] * (not run.model.membrane))
     fields = {

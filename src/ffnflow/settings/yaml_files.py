@@ -33,9 +33,8 @@ def _measure(node: Any) -> None:
     if node.end_mark is None or (size := 1 + sum(sizes)) > limits.VALUES:
         raise yaml.YAMLError(f"with its aliases it holds more than {limits.VALUES:,} values")
     node.size, seen = size, set()
-    for key in (
-        (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)) if is_mapping else ()
-    ):
+    keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)] if is_mapping else []
+    for key in keys:
         if key.value in seen and key.value != "<<":  # PyYAML would let the last one win
             raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
         seen.add(key.value)
