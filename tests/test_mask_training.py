@@ -73,7 +73,7 @@ def test_the_scores_are_those_of_the_prediction_that_users_get(masks, tissue):
         truth = file["classes"][30:]
     matrix = [[((truth == t) & (found == p)).sum() for p in range(4)] for t in range(4)]
     assert scores["confusion"] == matrix and np.count_nonzero(matrix) > 3
-    assert scores["dice"][3] is None
+    assert scores["dice"][3] == (0 if (found == 3).any() else None)  # the truth has none
 
 
 def test_class_scores_follow_their_definitions():
