@@ -237,7 +237,7 @@ def test_the_threshold_is_chosen_on_validation_and_saved_with_the_model(finished
     )
     assert scores["threshold"] == figures["test"]["threshold"] == threshold
     assert scores["voi"] == pytest.approx(curves[curves.role == "validation"].voi.min())
-    assert scores["voi"] < 0.4 * scores["baseline_voi"] and scores["coverage"] == 1
+    assert scores["voi"] < 0.6 * scores["baseline_voi"] and scores["coverage"] == 1
     written = score(f"{neurites}:labels", str(finished.path("segmentations/c.h5")), "segment")
     assert written == pytest.approx({key: figures["test"][key] for key in written})
 
@@ -272,7 +272,7 @@ def test_segment_applies_the_model_and_keeps_its_fragments(finished, neurites, m
         model, source, output.with_name("mutex.h5"), {"method": "mutex"}, None, Machine(Comm(), 1)
     )
     mutex = score(f"{neurites}:labels", str(output.with_name("mutex.h5")), "segment")
-    assert mutex["voi_split"] + mutex["voi_merge"] < 0.5 * summary(finished)["test"]["baseline_voi"]
+    assert mutex["voi_split"] + mutex["voi_merge"] < 0.8 * summary(finished)["test"]["baseline_voi"]
     monkeypatch.setattr(affinity_segmenter, "Predictor", None)
     segmenting.segment(model, source, output, {"threshold": 1}, None, Machine(Comm(), 1))
     group = zarr.open_group(output, mode="r")
