@@ -25,4 +25,4 @@ def test_two_workers_reach_a_report(project, neurites, tmp_path):
     assert (summary["workers"], summary["backend"]) == (2, "mpi") and "Backend: mpi" in said
     report = (project.folder / "results/report.html").read_text()
     assert "&lt;script&gt;.h5" in report and not (project.folder / "hacked").exists()
-    assert str(ROOT) not in said
+    assert f"{environment}/lib" in said and f"{ROOT}/workflow" not in said

@@ -64,8 +64,8 @@ adapters.on_start(workflow, prepare)
 
 
 def deserves_another_try(job):
-    if rule := RULES.get(job.rule.name):
-        return PLACE.allow_another_try(PLAN.job_for(rule, job.wildcards).job)
+    if name := RULES.get(job.rule.name):
+        return PLACE.allow_another_try(PLAN.job_for(name, job.wildcards).job)
 
 
 def any_label(rule):

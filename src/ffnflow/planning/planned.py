@@ -12,6 +12,11 @@ from ffnflow.settings.jobs import Job
 _stamp = functools.cache(stamp_of)  # Snakemake asks several times for each job
 
 
+def _goes_by_stamp(path: Path) -> bool:
+    """Snakemake does not look inside a folder, and takes <a> in a name for a variable."""
+    return is_users_folder(path) or "<" in str(path)
+
+
 @dataclass(frozen=True)
 class PlannedJob:
     job: Job
@@ -24,10 +29,8 @@ class PlannedJob:
 
     def files(self) -> list[Path]:
         """The inputs that Snakemake watches."""
-        return [path for path in self.inputs if not is_users_folder(path)]
+        return [path for path in self.inputs if not _goes_by_stamp(path)]
 
     def fingerprint(self) -> str:
         """The param whose change reruns the job."""
-        return " ".join(
-            [self.job.fingerprint(), *map(_stamp, filter(is_users_folder, self.inputs))]
-        )
+        return " ".join([self.job.fingerprint(), *map(_stamp, filter(_goes_by_stamp, self.inputs))])

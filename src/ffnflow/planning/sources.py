@@ -27,7 +27,6 @@ def open_arrays(row: VolumeRow, predicted: Iterable[str]) -> dict[str, Volume]:
 
 
 def is_users_folder(path: Path) -> bool:
-    """Snakemake does not look inside one, so a stamp in the job's params stands for it."""
     return path.is_dir() and not path.is_relative_to(layout.RESULTS)
 
 
