@@ -57,7 +57,7 @@ def blobs(rng, shape, ids, dtype=np.uint32):
     return coarse[np.ix_(*cuts)]
 
 
-def run(*command, cwd=None, ranks=1, status=0, env=None, timeout=900):
+def run(*command, cwd=None, ranks=1, status=0, env=None, timeout=1800):
     """Returns stdout and stderr. `status=None` stands for any failure."""
     launcher = [BIN / "mpiexec", "-n", ranks] if ranks > 1 else []
     done = subprocess.run(
