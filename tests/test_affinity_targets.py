@@ -115,7 +115,9 @@ def test_deformed_targets_line_up_with_the_deformed_image(objects):
     here, before = image[:, :, 2:-2, 2:-2, 0], image[:, :, 2:-2, 1:-3, 0]
     unmixed = (abs(here - here.round()) < 1e-4) & (abs(before - before.round()) < 1e-4)
     same, counted = here.round() == before.round(), unmixed & (weights[..., 2] > 0)
-    assert (targets[..., 2] == same)[counted].mean() > 0.999 and (~same & counted).sum() > 10
+    assert (targets[..., 2] == same)[counted].mean() > 0.999
+    cut = (targets[..., 2] == 0) & (weights[..., 2] > 0)
+    assert cut.sum() > 10 and (abs(here - before)[cut] > 1e-4).mean() > 0.9
 
 
 def test_targets_are_made_after_mirrors_and_swaps(objects):

@@ -25,7 +25,7 @@ from ffnflow.stages.segmenting import segment
 
 FINISH = ("evaluate_model", "write_report")
 CANDIDATES = [
-    {"min_segment_size": 10**6},
+    {"min_segment_size": 10**6, "seeds": "3d"},  # few, because each grows a whole object in vain
     {"move_threshold": 0.6},
     {"move_threshold": 0.6, "consensus": True, "agglomerate": True, "regrow_radius": [6, 8, 8]},
 ]
