@@ -12,7 +12,7 @@ from ffnflow.compat.train_mask import MaskFlags
 from ffnflow.errors import UserError
 from ffnflow.io.checkpoints import Checkpoints
 from ffnflow.io.documents import below
-from ffnflow.io.tfrecord import encode_records
+from ffnflow.io.tfrecord import RecordEncoder
 from ffnflow.stages.runner import Machine
 
 NUMBER = r"[\d.e-]+"
@@ -53,7 +53,7 @@ def job(tmp_path, monkeypatch, neurites):
     for shard in range(2):
         centers = np.random.default_rng(shard).integers(8, 28, (150, 3))
         (tmp_path / f"coords-0000{shard}-of-00002").write_bytes(
-            encode_records(centers, np.zeros(150), ["a"])
+            RecordEncoder(["a"])(centers, np.zeros(150))
         )
     return tmp_path / "run1"
 

@@ -11,8 +11,9 @@ from support import blobs, ffnflow, write_volume
 from ffnflow.comm import Comm
 from ffnflow.errors import UserError
 from ffnflow.io.partitions import open_partitions
-from ffnflow.io.tfrecord import encode_records
-from ffnflow.sampling.coordinates import Census, permute
+from ffnflow.io.tfrecord import RecordEncoder
+from ffnflow.sampling.coordinates import Census
+from ffnflow.sampling.permutation import permute
 from ffnflow.training.records import ShardedRecords, read_shard
 
 
@@ -29,15 +30,42 @@ def draw(partitions, margin=(0, 0, 0), cap=None, background=False, seed=0):
     ]
 
 
+def permuted(indices, size, keys):
+    permute(result := np.array(indices), size, keys)
+    return result.tolist()
+
+
+def plainly_permuted(index, size, keys):
+    side = int(size**0.5) + 1
+    left, right = divmod(index, side)
+    for key in keys.tolist():
+        mixed = (right ^ key) * 0x9E3779B97F4A7C15 % 2**64
+        mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64
+        left, right = right, (left + ((mixed >> 32) * side >> 32)) % side
+    index = left * side + right
+    return index if index < size else plainly_permuted(index, size, keys)
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000, 4099])
 def test_permute_is_a_permutation(size):
     keys = np.random.default_rng(size).integers(0, 2**64, 6, np.uint64)
-    assert sorted(permute(i, size, keys) for i in range(size)) == list(range(size))
+    assert sorted(permuted(range(size), size, keys)) == list(range(size))
+
+
+@pytest.mark.parametrize("size", [5, 1000, 10**7 + 1, 2**50 - 10**8])
+def test_permute_equals_its_plain_form(size):
+    rng = np.random.default_rng(size)
+    keys, side = rng.integers(0, 2**64, 6, np.uint64), int(size**0.5) + 1
+    multiples = rng.integers(1, size // side + 1, 300) * side  # where a rounded quotient would err
+    indices = np.concatenate(
+        [rng.integers(size, size=300), multiples % size, multiples - 1]
+    ).tolist()
+    assert permuted(indices, size, keys) == [plainly_permuted(i, size, keys) for i in indices]
 
 
 def test_permute_sends_an_index_anywhere_with_equal_odds():
     keys = np.random.default_rng(0).integers(0, 2**64, (20_000, 6), np.uint64)
-    counts = np.bincount([permute(3, 40, one) for one in keys], minlength=40)
+    counts = np.bincount([permuted([3], 40, one)[0] for one in keys], minlength=40)
     assert ((counts - 500) ** 2 / 500).sum() < 80  # chi-squared, 39 degrees of freedom
 
 
@@ -96,9 +124,9 @@ def test_records_equal_tensorflows_own(tmp_path):
 
     rng = np.random.default_rng(0)
     names = ["a", "größe", "n" * 300]
-    centers = rng.integers(0, 2 ** rng.integers(1, 63, (200, 3)))
+    centers = rng.integers(0, 2 ** rng.integers(1, 36, (200, 3)))
     volumes = rng.integers(3, size=200)
-    (path := tmp_path / "c.gz").write_bytes(encode_records(centers, volumes, names))
+    (path := tmp_path / "c.gz").write_bytes(RecordEncoder(names)(centers, volumes))
     records = list(tf.data.TFRecordDataset(str(path), "GZIP"))  # this checks each checksum
     for record, center, volume in zip(records, centers, volumes, strict=True):
         expected = tf.train.Example()
@@ -185,7 +213,7 @@ def test_no_centres_is_explained(project):
 
 
 def test_plain_shards_are_read_and_truncated_ones_named(tmp_path):
-    content = encode_records(np.arange(3000).reshape(-1, 3), np.zeros(1000), ["a"])
+    content = RecordEncoder(["a"])(np.arange(3000).reshape(-1, 3), np.zeros(1000))
     (path := tmp_path / "shard").write_bytes(gzip.decompress(content))
     assert ShardedRecords({path: 1000}, 1)[999] == ("a", (2997, 2998, 2999))
     path.write_bytes(content[: len(content) // 2])

@@ -11,7 +11,7 @@ from support import PREPARE, ROOT, Project, assert_same_arrays, ffnflow, write_v
 from ffnflow.compat.train_mask import MaskFlags
 from ffnflow.errors import UserError
 from ffnflow.io.models import read_card
-from ffnflow.io.tfrecord import encode_records
+from ffnflow.io.tfrecord import RecordEncoder
 from ffnflow.io.volumes import open_volume
 from ffnflow.metrics.classes import class_scores, count_confusion
 from ffnflow.settings.yaml_files import read_yaml
@@ -148,7 +148,7 @@ def test_a_job_script_trains_a_model_that_predicts(tmp_path, tissue):
         truth = (file["classes"][:] == 1).astype(np.uint8)
         write_volume("truth.h5", None, mask=truth, weights=1.0 + truth)
     centers = np.random.default_rng(0).integers((0, 12, 12), (56, 24, 28), (200, 3))
-    (tmp_path / "coords-0").write_bytes(encode_records(centers, np.zeros(200), ["a"]))
+    (tmp_path / "coords-0").write_bytes(RecordEncoder(["a"])(centers, np.zeros(200)))
     flags = arguments(
         model_name="models.unets.unet_2d",
         model_args='{"fov_size": [16, 16, 1], "num_classes": 1, "width": 0.1}',

@@ -1,19 +1,24 @@
 """The flags of the original build_coordinates.py, and of its MPI fork."""
 
+import logging
+import math
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from ffnflow.compat.flags import Flags, named_volumes, refuse_overwriting
 from ffnflow.io.atomic import atomic_path
 from ffnflow.io.partitions import open_partitions
+from ffnflow.io.tfrecord import RecordEncoder
+from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.base import Extent
-from ffnflow.settings.stages import CoordinateRules
-from ffnflow.stages.build_coordinates import write_coordinates
 from ffnflow.stages.runner import Machine
+
+log = logging.getLogger(__name__)
 
 
 class CoordinateFlags(Flags):
@@ -37,20 +42,20 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
     sources = [open_partitions(name, reference) for name, reference in references.items()]
     output = flags.coordinate_output.expanduser().resolve()
     refuse_overwriting(output, list(references.values()))
-    rules = CoordinateRules(
-        max_per_class=flags.max_samples,
-        include_background=not flags.ignore_zero,
-        margin=flags.margin,
-    )
+    census = Census(sources, flags.margin, not flags.ignore_zero, comm)
+    quotas, encode = census.equal_quotas(flags.max_samples), RecordEncoder(list(references))
     output.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(comm.ask_chief(tempfile.mkdtemp, "", f".{output.name}.", output.parent))
     try:
-        manifest = write_coordinates(sources, rules, flags.seed, scratch / "manifest.json", comm)
+        for shard in census.draw(quotas, np.random.default_rng(flags.seed)):
+            (scratch / str(shard.index)).write_bytes(encode(shard.centers, shard.volumes))
+        comm.barrier()
         if comm.rank == 0:
             # Gzip members laid end to end are one gzip file, so nothing is compressed twice.
             with atomic_path(output) as partial, partial.open("wb") as file:
-                for shard in manifest.shards:
-                    file.write((scratch / shard).read_bytes())
+                for index in range(math.ceil(quotas.sum() / SHARD_SIZE)):
+                    file.write((scratch / str(index)).read_bytes())
     finally:
         if comm.rank == 0:
             shutil.rmtree(scratch)
+    log.info(f"{quotas.sum():,} records from {(quotas > 0).sum()} classes. Ranks: {comm.size}.")

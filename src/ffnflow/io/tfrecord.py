@@ -5,6 +5,7 @@ An Example has `label_volume_name` (bytes) and `center` (three int64, in x,y,z o
 """
 
 import gzip
+import struct
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,9 @@ from pathlib import Path
 import numba
 import numpy as np
 from isal import igzip
+
+_CRC_START = 0xFFFFFFFF
+_MOST_CENTER_BYTES = 15  # three varints below 2³⁵
 
 
 def _crc32c_table() -> np.ndarray:
@@ -21,112 +25,117 @@ def _crc32c_table() -> np.ndarray:
     return table
 
 
+_CRC_TABLE = _crc32c_table()
+
+
+@numba.njit(cache=True, inline="always")
+def _crc_after(crc: int, byte: int) -> int:
+    return int(_CRC_TABLE[(crc ^ byte) & 0xFF]) ^ crc >> 8
+
+
+@numba.njit(cache=True)
+def _crc(content: bytes) -> int:
+    crc = _CRC_START
+    for byte in content:
+        crc = _crc_after(crc, byte)
+    return crc
+
+
+@numba.njit(cache=True, inline="always")
+def _masked(crc: int) -> int:
+    """TFRecord's checksum, from the state of a CRC32C."""
+    crc ^= _CRC_START
+    return (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF
+
+
+def _header(length: int) -> bytes:
+    return struct.pack("<QI", length, _masked(_crc(struct.pack("<Q", length))))
+
+
 def _field(number: int, content: bytes) -> bytes:
     """A length-delimited protobuf field."""
-    length = np.empty(10, np.uint8)
-    used = _put_varint(length, 0, len(content))
-    return bytes([number << 3 | 2]) + length[:used].tobytes() + content
+    start, length = [number << 3 | 2], len(content)
+    while length >= 0x80:
+        start.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*start, length]) + content
 
 
-_CRC_TABLE = _crc32c_table()
-_CENTER_KEY = np.frombuffer(b"\x0a\x06center", np.uint8)
-_MAX_BYTES_BESIDE_NAME = 80
+def _example(name: str, center: bytes) -> bytes:
+    """It ends with the centre's varints."""
+    features = {b"label_volume_name": (1, name.encode()), b"center": (3, center)}
+    entries = (
+        _field(1, _field(1, key) + _field(2, _field(kind, _field(1, value))))
+        for key, (kind, value) in features.items()
+    )
+    return _field(1, b"".join(entries))
 
 
-@numba.njit(cache=True, inline="always")
-def _put_varint(out: np.ndarray, at: int, value: int) -> int:
-    while value >= 0x80:
-        out[at] = value & 0x7F | 0x80
-        value >>= 7
-        at += 1
-    out[at] = value
-    return at + 1
+class RecordEncoder:
+    """All that precedes a centre follows from its volume and its size, and is encoded only once."""
 
+    def __init__(self, names: Sequence[str]) -> None:
+        heads, crcs = [], []
+        for name in names:
+            for size in range(_MOST_CENTER_BYTES + 1):
+                example = _example(name, bytes(size))
+                start = example[: len(example) - size]
+                heads.append(_header(len(example)) + start)
+                crcs.append(_crc(start))
+        self._lengths, self._crcs = np.array(list(map(len, heads))), np.array(crcs)
+        width = self._lengths.max() + -self._lengths.max() % 32
+        self._heads = np.array(heads, f"S{width}").view(np.uint8).reshape(len(heads), -1)
 
-@numba.njit(cache=True, inline="always")
-def _put_bytes(out: np.ndarray, at: int, source: np.ndarray, start: int, stop: int) -> int:
-    for i in range(start, stop):
-        out[at + i - start] = source[i]
-    return at + stop - start
-
-
-@numba.njit(cache=True, inline="always")
-def _put_header(out: np.ndarray, at: int, field: int, length: int) -> int:
-    out[at] = field << 3 | 2
-    return _put_varint(out, at + 1, length)
-
-
-@numba.njit(cache=True, inline="always")
-def _put_checksum(out: np.ndarray, start: int, stop: int) -> int:
-    """Append TFRecord's masked CRC32C of out[start:stop]."""
-    crc = 0xFFFFFFFF
-    for i in range(start, stop):
-        crc = int(_CRC_TABLE[(crc ^ out[i]) & 0xFF]) ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    masked = (crc >> 15 | crc << 17) + 0xA282EAD8
-    for byte in range(4):
-        out[stop + byte] = masked >> 8 * byte & 0xFF
-    return stop + 4
+    def __call__(self, centers: np.ndarray, volumes: np.ndarray) -> bytes:
+        """One gzip member. `centers` is (n, 3), z,y,x and not negative; `volumes` index names."""
+        assert not len(centers) or centers.max() < 2**35
+        out = np.empty(len(centers) * (self._heads.shape[1] + _MOST_CENTER_BYTES + 4), np.uint8)
+        given = (np.ascontiguousarray(array, np.int64) for array in (centers, volumes))
+        used = _encode(*given, self._heads, self._lengths, self._crcs, out)
+        return igzip.compress(out[:used].data, compresslevel=1, mtime=0)
 
 
 @numba.njit(cache=True, nogil=True)
 def _encode(
-    centers_xyz: np.ndarray,
+    centers: np.ndarray,
     volumes: np.ndarray,
-    name_entries: np.ndarray,
-    name_starts: np.ndarray,
+    heads: np.ndarray,
+    lengths: np.ndarray,
+    crcs: np.ndarray,
     out: np.ndarray,
 ) -> int:
-    values = np.empty(30, np.uint8)
     at = 0
     for i in range(len(volumes)):
-        size = 0
+        head = volumes[i] * (_MOST_CENTER_BYTES + 1)
         for axis in range(3):
-            size = _put_varint(values, size, centers_xyz[i, axis])
-        name_start, name_stop = name_starts[volumes[i]], name_starts[volumes[i] + 1]
-        example = at + 12
-        end = _put_header(out, example, 1, name_stop - name_start + size + 16)  # features
-        end = _put_bytes(out, end, name_entries, name_start, name_stop)
-        end = _put_header(out, end, 1, size + 14)  # the map's entry
-        end = _put_bytes(out, end, _CENTER_KEY, 0, len(_CENTER_KEY))
-        end = _put_header(out, end, 2, size + 4)  # Feature
-        end = _put_header(out, end, 3, size + 2)  # Int64List
-        end = _put_header(out, end, 1, size)  # packed values
-        end = _put_bytes(out, end, values, 0, size)
-        for byte in range(8):
-            out[at + byte] = end - example >> 8 * byte & 0xFF
-        _put_checksum(out, at, at + 8)
-        at = _put_checksum(out, example, end)
+            for bits in range(0, 35, 7):
+                head += bits == 0 or centers[i, axis] >> bits > 0
+        for byte in range(heads.shape[1]):  # with its padding, which copies in whole vectors
+            out[np.uint64(at + byte)] = heads[head, byte]
+        at, crc = at + lengths[head], crcs[head]
+        for axis in (2, 1, 0):
+            value, more = centers[i, axis], True
+            while more:
+                more = value >= 0x80
+                out[at] = byte = value & 0x7F | more << 7
+                at, crc, value = at + 1, _crc_after(crc, byte), value >> 7
+        for byte in range(4):
+            out[at + byte] = _masked(crc) >> 8 * byte & 0xFF
+        at += 4
     return at
 
 
-def encode_records(centers: np.ndarray, volumes: np.ndarray, names: Sequence[str]) -> bytes:
-    """One gzip member. `centers` is (n, 3), z,y,x and not negative; `volumes` index `names`."""
-    entries = [
-        _field(1, _field(1, b"label_volume_name") + _field(2, _field(1, _field(1, name.encode()))))
-        for name in names
-    ]
-    lengths = [len(entry) for entry in entries]
-    out = np.empty(len(centers) * (max(lengths) + _MAX_BYTES_BESIDE_NAME), np.uint8)
-    used = _encode(
-        np.ascontiguousarray(centers[:, ::-1], np.int64),
-        volumes.astype(np.int64),
-        np.frombuffer(b"".join(entries), np.uint8),
-        np.cumsum([0, *lengths]),
-        out,
-    )
-    return igzip.compress(out[:used].data, compresslevel=1, mtime=0)
+def is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
 
 
 def first_record_bytes(path: Path) -> int | None:
     """None unless the file starts like a TFRecord stream, in gzip or not."""
     try:
-        with path.open("rb") as file:
-            is_gzip = file.read(2) == b"\x1f\x8b"
-        with gzip.open(path) if is_gzip else path.open("rb") as file:
+        with gzip.open(path) if is_gzip(path) else path.open("rb") as file:
             start = file.read(12)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         return None
-    expected = np.frombuffer(start.ljust(12), np.uint8).copy()
-    _put_checksum(expected, 0, 8)
-    return int.from_bytes(start[:8], "little") if expected.tobytes() == start else None
+    length = int.from_bytes(start[:8], "little")
+    return length if _header(length) == start else None

@@ -1,7 +1,7 @@
 """Draws balanced, shuffled centres from partitions, with the same result on any number of ranks.
 
 The ranks first count the classes of their blocks. That numbers the voxels of each class. Two
-seeded permutations, evaluated for one index at a time, then say which draws a voxel is and where
+seeded permutations, evaluated for any index alone, then say which draws a voxel is and where
 each draw stands in the shuffled output. So a rank needs only its own blocks, and it sends each
 drawn voxel straight to the rank that writes its shard. No rank holds all the centres.
 """
@@ -17,10 +17,13 @@ from ffnflow.comm import Comm
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, show
 from ffnflow.io.partitions import BACKGROUND, NEVER, Partitions
+from ffnflow.sampling.permutation import ROUNDS, permute, quick_divmod
 
 SHARD_SIZE = 65_536
 _BLOCK: Vec3 = (128, 128, 128)  # decides how voxels are numbered, and so the records
-_ROUNDS = 6
+
+
+Draws = tuple[np.ndarray, np.ndarray]  # each draw's position in the output, and its voxel
 
 
 @dataclass(frozen=True)
@@ -88,17 +91,19 @@ class Census:
         """
         comm, total = self._comm, int(quotas.sum())
         # One row for each class, then one for the shuffle.
-        keys = rng.integers(0, 2**64, (len(quotas) + 1, _ROUNDS), np.uint64)
+        keys = rng.integers(0, 2**64, (len(quotas) + 1, ROUNDS), np.uint64)
         starts = np.cumsum([0, *(source.classes.box.voxels for source in self._sources)])
         mine = range(comm.rank, math.ceil(total / shard_size), comm.size)
         voxels = np.empty(len(mine) * shard_size, np.int64)  # indices into all sources, end to end
         for first in range(0, len(self._blocks), comm.size):
             drawn = self._draw_block(first + comm.rank, quotas, keys, starts)
             for received in comm.alltoall(_split_by_rank(drawn, shard_size, comm.size)):
-                _place(received, shard_size, comm.size, voxels)
+                _place(*received, shard_size, comm.size, voxels)
+        shapes = np.array([source.classes.shape for source in self._sources])
+        origins = np.array([source.origin for source in self._sources])
         for held, index in enumerate(mine):
-            count = min(shard_size, total - index * shard_size)
-            yield Shard(index, *self._locate(voxels[held * shard_size :][:count], starts))
+            part = voxels[held * shard_size :][: min(shard_size, total - index * shard_size)]
+            yield Shard(index, *_locate(part, starts, shapes, origins))
 
     def _read(self, block: int) -> np.ndarray:
         index, box = self._blocks[block]
@@ -106,31 +111,27 @@ class Census:
 
     def _draw_block(
         self, block: int, quotas: np.ndarray, keys: np.ndarray, starts: np.ndarray
-    ) -> np.ndarray:
-        """(n, 2): the position in the output, and the voxel, of each draw from this block."""
+    ) -> Draws:
         if block >= len(self._blocks):
-            return np.empty((0, 2), np.int64)
+            return np.empty(0, np.int64), np.empty(0, np.int64)
         index, box = self._blocks[block]
-        classes = self._read(block)
-        base = 256 * self._pools[block]
-        wanted = quotas[base : base + 256]
-        repeats = -(-wanted // np.maximum(self.sizes[base : base + 256], 1))
-        most = np.minimum(np.bincount(classes.ravel(), minlength=256) * repeats, wanted).sum()
         _, height, width = self._sources[index].classes.shape
         strides = np.array([height * width, width, 1])
-        corner = starts[index] + strides @ box.start
-        drawn = np.empty((most, 2), np.int64)
-        numbers = self._first_numbers[block].copy()
-        count = _draw(classes, base, corner, strides, numbers, self.sizes, quotas, keys, drawn)
-        return drawn[:count]
-
-    def _locate(self, voxels: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        volumes = np.searchsorted(starts, voxels, "right") - 1
-        shapes = np.array([source.classes.shape for source in self._sources])[volumes]
-        origins = np.array([source.origin for source in self._sources])[volumes]
-        rows, x = np.divmod(voxels - starts[volumes], shapes[:, 2])
-        z, y = np.divmod(rows, shapes[:, 1])
-        return volumes, np.stack([z, y, x], axis=1) + origins
+        corner, (places, ends) = starts[index] + strides @ box.start, _by_class(self._read(block))
+        base, total, first_draws = 256 * self._pools[block], quotas.sum(), quotas.cumsum() - quotas
+        positions, drawn = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for c, members in enumerate(np.split(places, ends[:-1]), base):
+            if len(members) and quotas[c]:
+                numbers = np.arange(len(members)) + self._first_numbers[block, c - base]
+                permute(numbers, self.sizes[c], keys[c])
+                draws, repeated = _repeat(
+                    numbers, self.sizes[c], quotas[c], members, corner, strides
+                )
+                draws += first_draws[c]
+                permute(draws, total, keys[-1])
+                positions.append(draws)
+                drawn.append(repeated)
+        return np.concatenate(positions), np.concatenate(drawn)
 
 
 def _why_no_centres(sources: Sequence[Partitions], margin: Vec3, found: np.ndarray) -> str:
@@ -153,57 +154,62 @@ def _why_no_centres(sources: Sequence[Partitions], margin: Vec3, found: np.ndarr
     )
 
 
-def _split_by_rank(drawn: np.ndarray, shard_size: int, ranks: int) -> list[np.ndarray]:
+def _split_by_rank(drawn: Draws, shard_size: int, ranks: int) -> list[Draws]:
     if ranks == 1:
         return [drawn]
-    writers = (drawn[:, 0] // shard_size % ranks).astype(np.min_scalar_type(ranks))
-    ends = np.bincount(writers, minlength=ranks).cumsum()
-    return np.split(drawn[np.argsort(writers, kind="stable")], ends[:-1])
+    writers = (drawn[0] // shard_size % ranks).astype(np.min_scalar_type(ranks))
+    order, ends = np.argsort(writers, kind="stable"), np.bincount(writers, minlength=ranks).cumsum()
+    return [(drawn[0][part], drawn[1][part]) for part in np.split(order, ends[:-1])]
 
 
 @numba.njit(cache=True)
-def _place(drawn: np.ndarray, shard_size: int, ranks: int, voxels: np.ndarray) -> None:
-    for i in range(len(drawn)):
-        shard, within = divmod(drawn[i, 0], shard_size)
-        voxels[shard // ranks * shard_size + within] = drawn[i, 1]
+def _by_class(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Places with a byte for each of z, y and x, sorted by class; and where each class ends."""
+    counts = np.zeros(256, np.int64)
+    for c in classes.ravel():
+        counts[c] += 1
+    places, ends = np.empty(classes.size, np.int32), counts.cumsum() - counts
+    for z, y in np.ndindex(classes.shape[:2]):
+        for x, c in enumerate(classes[z, y]):
+            places[ends[c]] = z << 16 | y << 8 | x
+            ends[c] += 1
+    return places, ends
 
 
 @numba.njit(cache=True)
-def permute(index: int, size: int, keys: np.ndarray) -> int:
-    """A seeded permutation of range(size): a Feistel network on a square that just holds it."""
-    side = int(math.sqrt(size)) + 1
-    left, right = divmod(index, side)
-    while True:
-        for key in keys:
-            mixed = (np.uint64(right) ^ key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
-            left += int(np.int64((mixed >> np.uint64(32)) * np.uint64(side) >> np.uint64(32)))
-            left, right = right, left - side if left >= side else left
-        if left * side + right < size:  # otherwise walk on along the cycle
-            return left * side + right
+def _repeat(
+    numbers: np.ndarray, size: int, quota: int, places: np.ndarray, corner: int, strides: np.ndarray
+) -> Draws:
+    """The voxel with number n is the draws n, n + size, … of its class."""
+    whole, rest = divmod(quota, size)
+    count = whole * len(numbers) + (numbers < rest).sum()
+    draws, repeated, at = np.empty(count, np.int64), np.empty(count, np.int64), 0
+    for i, draw in enumerate(numbers):
+        z, y, x = places[i] >> 16, places[i] >> 8 & 0xFF, places[i] & 0xFF
+        while draw < quota:
+            draws[at], repeated[at] = draw, corner + z * strides[0] + y * strides[1] + x
+            at, draw = at + 1, draw + size
+    return draws, repeated
 
 
-@numba.njit(cache=True)
-def _draw(
-    classes: np.ndarray,
-    base: int,
-    corner: int,
-    strides: np.ndarray,
-    numbers: np.ndarray,
-    sizes: np.ndarray,
-    quotas: np.ndarray,
-    keys: np.ndarray,
-    drawn: np.ndarray,
-) -> int:
-    total, first_draws = quotas.sum(), quotas.cumsum() - quotas
-    count = 0
-    for z, y, x in np.ndindex(classes.shape):
-        c = base + classes[z, y, x]
-        if quotas[c] == 0:
-            continue
-        for draw in range(permute(numbers[c - base], sizes[c], keys[c]), quotas[c], sizes[c]):
-            drawn[count, 0] = permute(first_draws[c] + draw, total, keys[-1])
-            drawn[count, 1] = corner + z * strides[0] + y * strides[1] + x
-            count += 1
-        numbers[c - base] += 1
-    return count
+@numba.njit(cache=True, error_model="numpy")
+def _place(
+    positions: np.ndarray, drawn: np.ndarray, shard_size: int, ranks: int, voxels: np.ndarray
+) -> None:
+    for i, position in enumerate(positions):
+        shard, within = quick_divmod(position, shard_size)
+        voxels[quick_divmod(shard, ranks)[0] * shard_size + within] = drawn[i]
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _locate(
+    voxels: np.ndarray, starts: np.ndarray, shapes: np.ndarray, origins: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    volumes = np.searchsorted(starts[1:-1], voxels, "right")
+    centers = np.empty((len(voxels), 3), np.int64)
+    for i, volume in enumerate(volumes):
+        row, x = quick_divmod(voxels[i] - starts[volume], shapes[volume, 2])
+        z, y = quick_divmod(row, shapes[volume, 1])
+        for axis, place in enumerate((z, y, x)):
+            centers[i, axis] = origins[volume, axis] + place
+    return volumes, centers

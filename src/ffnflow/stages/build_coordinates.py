@@ -14,7 +14,7 @@ from ffnflow.errors import UserError
 from ffnflow.io.atomic import atomic_path, remove_partial_files
 from ffnflow.io.manifest import Manifest
 from ffnflow.io.partitions import Partitions, open_partitions
-from ffnflow.io.tfrecord import encode_records
+from ffnflow.io.tfrecord import RecordEncoder
 from ffnflow.sampling.classes import FAR, NEAR, warn_of_absent_classes
 from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.jobs import CoordinateJob
@@ -77,11 +77,11 @@ def write_coordinates(
         remove_partial_files(path.parent)
     comm.barrier()
 
-    written = []
+    written, encode = [], RecordEncoder(names)
     for shard in census.draw(quotas, np.random.default_rng(seed)):
         name = f"coordinates-{shard.index:05d}-of-{count:05d}.tfrecord.gz"
         with atomic_path(path.parent / name) as partial:
-            partial.write_bytes(encode_records(shard.centers, shard.volumes, names))
+            partial.write_bytes(encode(shard.centers, shard.volumes))
         content = np.column_stack([shard.volumes, shard.centers]).astype("<i8")
         written.append((shard.index, name, len(content), hashlib.sha256(content.data).digest()))
 

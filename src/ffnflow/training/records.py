@@ -12,7 +12,7 @@ import tensorflow as tf
 from ffnflow.errors import UserError, raise_if_passing
 from ffnflow.geometry import Vec3, vec3
 from ffnflow.io.manifest import Manifest
-from ffnflow.io.tfrecord import first_record_bytes
+from ffnflow.io.tfrecord import first_record_bytes, is_gzip
 from ffnflow.settings import limits
 
 _FEATURES_XYZ = {
@@ -26,8 +26,7 @@ def read_shard(path: Path) -> tuple[list[str], np.ndarray, np.ndarray]:
     names: dict[str, int] = {}
     volumes, centers = [np.empty(0, np.int32)], [np.empty((0, 3), np.int32)]
     try:
-        with path.open("rb") as file:
-            compression = "GZIP" if file.read(2) == b"\x1f\x8b" else ""
+        compression = "GZIP" if is_gzip(path) else ""
         if (size := first_record_bytes(path) or 0) > limits.RECORD_BYTES:
             raise UserError(
                 f"{path} has a record of {size:,} bytes, and a coordinate has at most "
