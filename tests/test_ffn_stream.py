@@ -32,7 +32,7 @@ def stream_on(
 
 
 def oracle(batch):
-    return np.log(batch.target / (1 - batch.target))
+    return np.where(batch.inside, np.log(19), -np.log(19))
 
 
 def geometry(deltas, moves=1):
@@ -108,7 +108,7 @@ def test_image_target_and_weights_turn_together(tmp_path, voxel_size, orientatio
     with stream_on(tmp_path, labels, labels, Slots(20), row=row, **settings) as stream:
         for _ in range(25):
             batch = stream.next()
-            np.testing.assert_array_equal(batch.target > 0.5, batch.image == 2)
+            np.testing.assert_array_equal(batch.inside, batch.image == 2)
             np.testing.assert_array_equal(batch.weights == 0, batch.image == 3)
             seen.update(image.tobytes() for image in batch.image)
             stream.feed(oracle(batch))

@@ -117,7 +117,9 @@ def test_gradients_point_downhill_and_spare_unknown_voxels(name):
     )
     assert np.isfinite(loss_and_gradient(name, -LOGITS)[1]).all()  # anti-correlated masks
     task = create_task(FfnRun(model=TRACER, loss={"name": name}))  # and inside a graph
-    assert np.isfinite(task.gradients(Batch(LOGITS, LOGITS, TARGET, weights), 0).gradient).all()
+    assert np.isfinite(
+        task.gradients(Batch(LOGITS, LOGITS, TARGET > 0.5, weights), 0).gradient
+    ).all()
 
 
 def test_object_weight_makes_the_network_bolder(project, neurites):
@@ -146,7 +148,7 @@ def test_the_ffn_is_scored_by_the_adversary(name):
     verdicts = task.parts["adversary"].network(P).numpy()  # an untrained FFN returns its canvas
     fooling = np.logaddexp(0, -verdicts).mean()
     expected = CROSS_ENTROPY.mean() + 0.5 * fooling if name.endswith("sce") else fooling
-    update = task.gradients(Batch(LOGITS, LOGITS, TARGET, ONES), 1)
+    update = task.gradients(Batch(LOGITS, LOGITS, TARGET > 0.5, ONES), 1)
     assert update.counts["loss_sum"] == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
@@ -156,7 +158,7 @@ def test_the_ffn_is_scored_by_the_adversary(name):
 )
 def test_the_two_networks_take_turns(schedule, turns):
     task = adversarial("patchgan", **schedule)
-    updates = [task.gradients(Batch(LOGITS, LOGITS, TARGET, ONES), step) for step in range(6)]
+    updates = [task.gradients(Batch(LOGITS, LOGITS, TARGET > 0.5, ONES), step) for step in range(6)]
     assert "".join(update.part[0] for update in updates) == turns
 
 
@@ -165,7 +167,9 @@ def test_label_smoothing_and_spectral_normalisation_take_effect():
         task = adversarial("adversarial", **settings)
         kernel = task.parts["adversary"].network.get_layer("conv128").kernel
         kernel.assign(scale * kernel)
-        return task.gradients(Batch(LOGITS, LOGITS, TARGET, ONES), 0).counts["adversary_loss_sum"]
+        return task.gradients(Batch(LOGITS, LOGITS, TARGET > 0.5, ONES), 0).counts[
+            "adversary_loss_sum"
+        ]
 
     assert (
         loss(smooth_labels=True, label_mean=1, label_stddev=0) == loss() != loss(smooth_labels=True)

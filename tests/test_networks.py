@@ -28,7 +28,7 @@ def batch(*examples, fov=(5, 7, 9)):
     image, canvas = np.stack(
         [np.random.default_rng(i).normal(size=(2, *fov, 1)) for i in examples], 1
     ).astype("f4")
-    return Batch(image, canvas, np.full_like(image, 0.95), np.ones_like(image))
+    return Batch(image, canvas, np.ones_like(image, bool), np.ones_like(image))
 
 
 @pytest.mark.parametrize("network", ["standard", "multiscale"])

@@ -46,7 +46,7 @@ def augmented_image(
         image -= scale.mean * factor
         image /= scale.stddev * factor
         channels.append(image)
-    stacked = np.stack(channels, axis=-1)
+    stacked = np.stack(channels, axis=-1) if channels[1:] else channels[0][..., None]
     lap("normalise")
     return stacked
 

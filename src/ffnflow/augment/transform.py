@@ -27,9 +27,9 @@ class Cut:
     def linear(self, array: np.ndarray) -> np.ndarray:
         """A new float32 array."""
         if self._positions is None:
-            return self._orient(array.astype(np.float32))
+            return self._orient(array).astype(np.float32, order="C")
         array = np.ascontiguousarray(array, None if array.dtype == np.uint8 else np.float32)
-        return self._orient(_interpolate(array, self._positions))
+        return np.ascontiguousarray(self._orient(_interpolate(array, self._positions)))
 
     @functools.cached_property
     def _indices(self) -> np.ndarray:

@@ -14,16 +14,12 @@ def logit(probability: float) -> np.float32:
     return np.float32(math.log(probability / (1 - probability)))
 
 
-def soft_target(inside: np.ndarray) -> np.ndarray:
-    return np.where(inside, np.float32(TARGET_INSIDE), np.float32(TARGET_OUTSIDE))
-
-
 def count_patch(logits: np.ndarray, inside: np.ndarray, known: np.ndarray) -> Counts:
     """`inside` is the true object. Voxels that are not `known` count nowhere."""
     masked = known.size - _count(known)
     if masked:
         logits, inside = logits[known], inside[known]
-    losses = np.maximum(logits, 0) - logits * soft_target(inside) + np.log1p(np.exp(-abs(logits)))
+    logits, inside = logits.ravel(), inside.ravel()
     confident, likely = logits >= logit(_CONFIDENT), logits >= 0
     true, tp, tp_at_half = _count(inside), _count(confident & inside), _count(likely & inside)
     fp = _count(confident) - tp
@@ -36,8 +32,19 @@ def count_patch(logits: np.ndarray, inside: np.ndarray, known: np.ndarray) -> Co
         tp_at_half=tp_at_half,
         fp_at_half=_count(likely) - tp_at_half,
         masked=masked,
-        patch_loss_sum=ratio(float(losses.sum(dtype=np.float64)), losses.size),
+        patch_loss_sum=ratio(_summed_cross_entropy(logits, inside), logits.size),
     )
+
+
+def _summed_cross_entropy(logits: np.ndarray, inside: np.ndarray) -> float:
+    """Σ max(x, 0) − x·target + log(1 + exp(−|x|)), term by term in one buffer."""
+    terms = logits * inside
+    total = (TARGET_OUTSIDE - TARGET_INSIDE) * float(terms.sum())
+    total += (0.5 - TARGET_OUTSIDE) * float(logits.sum())
+    total += 0.5 * float(np.abs(logits, out=terms).sum())
+    for function in (np.negative, np.exp, np.log1p):
+        function(terms, out=terms)
+    return total + float(terms.sum())
 
 
 def patch_scores(counts: Counts) -> dict[str, float]:

@@ -26,11 +26,11 @@ def build_network(settings: AnyNetwork, geometry: FfnGeometry) -> keras.Model:
 
 
 def _fit(x: Tensor, size: Vec3) -> Tensor:
-    """Crop around the centre, or pad with zeros."""
+    """Crop around the centre, or pad with zeros. The canvas stays float32 in mixed precision."""
     surplus = [(have - want) // 2 for have, want in zip(x.shape[1:4], size, strict=True)]
     if min(surplus) < 0:
-        return keras.layers.ZeroPadding3D([-n for n in surplus])(x)
-    return keras.layers.Cropping3D(surplus)(x) if any(surplus) else x
+        return keras.layers.ZeroPadding3D([-n for n in surplus], dtype=x.dtype)(x)
+    return keras.layers.Cropping3D(surplus, dtype=x.dtype)(x) if any(surplus) else x
 
 
 def _built_in(settings: BuiltInNetwork, image: Tensor, canvas: Tensor) -> Tensor:

@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from ffnflow.geometry import FfnGeometry
 from ffnflow.io.documents import Arrays
-from ffnflow.models import weights, winograd
+from ffnflow.models import weights
 from ffnflow.models.batching import Batched
 from ffnflow.models.ffn import build_network
-from ffnflow.settings.networks import AnyNetwork, StandardNetwork
+from ffnflow.models.winograd_op import winograd_if_faster
+from ffnflow.settings.networks import AnyNetwork
 
 
 def flood_network(
@@ -28,15 +29,8 @@ def flood_network(
     keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
     network = build_network(model, geometry)
     weights.assign(network.weights, arrays, "The model")
-    if (
-        tuned
-        and batch_size == 1
-        and winograd.suits(model)
-        and not tf.config.get_visible_devices("GPU")
-    ):
-        assert isinstance(model, StandardNetwork)
-        threads = tf.config.threading.get_intra_op_parallelism_threads() or 1
-        return winograd.WinogradNetwork(model, geometry.fov, arrays, threads)
+    if tuned and batch_size == 1 and (twin := winograd_if_faster(model, geometry, arrays)):
+        return twin
 
     def apply(images: tf.Tensor, canvases: tf.Tensor) -> tf.Tensor:
         return network([images, canvases[..., None]], training=model.adaptive_norm)[..., 0]

@@ -21,4 +21,5 @@ def spectrally_normalised(kernel: tf.Tensor) -> tf.Tensor:
 
 class SpectralConv3D(keras.layers.Conv3D):
     def convolution_op(self, inputs: Any, kernel: Any) -> Any:
-        return super().convolution_op(inputs, spectrally_normalised(tf.convert_to_tensor(kernel)))
+        exact = tf.cast(tf.convert_to_tensor(kernel), tf.float32)  # in mixed precision too
+        return super().convolution_op(inputs, tf.cast(spectrally_normalised(exact), inputs.dtype))

@@ -10,7 +10,13 @@ from ffnflow.settings.affinity_networks import AffinityUNet, AnyAffinityNetwork
 from ffnflow.settings.augment import Augment
 from ffnflow.settings.base import Extent, Name, Settings, Share
 from ffnflow.settings.segmentation import AgglomerationSettings
-from ffnflow.settings.training import OptimizerSettings, RecordSettings, RunSettings, Sampling
+from ffnflow.settings.training import (
+    OptimizerSettings,
+    Precision,
+    RecordSettings,
+    RunSettings,
+    Sampling,
+)
 
 _UNLIMITED = 10**6  # voxels, beyond any window
 
@@ -53,7 +59,7 @@ class AffinityLoss(Settings):
 class AffinityOptimizer(OptimizerSettings):
     """It has the keys of any `optimizer`, and this."""
 
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    precision: Precision = "float32"
     """Of the layers in training. Weights, losses and saved models stay float32."""
 
 

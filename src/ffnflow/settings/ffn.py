@@ -15,7 +15,7 @@ from ffnflow.settings.base import Probability, Settings
 from ffnflow.settings.losses import LossSettings
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork
 from ffnflow.settings.segmentation import FloodSettings, FloodTrials
-from ffnflow.settings.training import RunSettings, Sampling
+from ffnflow.settings.training import OptimizerSettings, Precision, RunSettings, Sampling
 
 
 class Thresholds(Settings):
@@ -49,6 +49,14 @@ class FfnSampling(Thresholds, Sampling):
         return self
 
 
+class FfnOptimizer(OptimizerSettings):
+    """It has the keys of any `optimizer`, and this."""
+
+    precision: Precision | None = None
+    """Of the layers, in training and for patch scores. Default: `mixed_float16` for a built-in
+    network on a GPU with tensor cores, and else `float32`."""
+
+
 def flood_problems(
     settings: FloodSettings, thresholds: Thresholds, model: AnyNetwork
 ) -> Iterator[str]:
@@ -80,6 +88,7 @@ class FfnRun(RunSettings):
     loss: LossSettings = LossSettings()
     sampling: FfnSampling = FfnSampling()
     augment: Augment = Augment()
+    optimizer: FfnOptimizer = FfnOptimizer()
     segmentation: FloodTrials | None = None
     """Keys of the top-level `segmentation` to override for this run."""
 

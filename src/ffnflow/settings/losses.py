@@ -78,6 +78,11 @@ class LossSettings(Settings):
     adversary: AdversarySettings | None = None
     """Required by the `adversarial` and `patchgan` losses."""
 
+    @property
+    def needs_numpy(self) -> bool:
+        """Then XLA cannot compile it."""
+        return self.name in ("boundary", "ot")
+
     @model_validator(mode="after")
     def _adversary_fits(self) -> Self:
         needs_one = self.name.startswith(("adversarial", "patchgan"))

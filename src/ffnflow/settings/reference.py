@@ -9,8 +9,10 @@ from ffnflow import layout
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import Settings
 from ffnflow.settings.config import Config
+from ffnflow.settings.ffn import FfnOptimizer
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.segmentation import BlockSettings, SegmentationSettings
+from ffnflow.settings.training import OptimizerSettings
 
 _INTRODUCTION = """\
 # Config reference
@@ -38,6 +40,10 @@ def _choices(annotation: Any) -> list[str]:
 
 def _section(settings: type[Settings], path: str, seen: set[type], task: str = "") -> Iterator[str]:
     task = _TASKS.get(settings, task)
+    if settings is FfnOptimizer:  # the first of its kind, so the common keys come before it
+        seen.add(OptimizerSettings)
+        yield from _section(OptimizerSettings, path, seen)
+        task = " of an FFN run"
     yield f"\n## {f'`{path}`' if path else 'Top level'}{task}\n"
     network, summary = (
         settings.model_fields.get("network"),

@@ -15,6 +15,7 @@ from pydantic import (
 from ffnflow.settings.base import Batch, Listed, Name, Settings
 from ffnflow.settings.stages import CoordinateRules
 
+Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -95,6 +96,8 @@ class BackendSettings(Settings):
     """Threads inside one operation. 0: each worker's share of the job's cores."""
     inter_threads: NonNegativeInt = 0
     """Operations run at once. 0: one on a CPU, and TensorFlow's choice with a GPU."""
+    xla: bool | None = None
+    """Compile the gradient and the update, each by itself. Default: for a built-in FFN on a GPU."""
     loaders: PositiveInt = 1
     """Threads of each worker that prepare examples. The results do not depend on it."""
     prefetch: PositiveInt = 1

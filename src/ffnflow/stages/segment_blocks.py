@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
 from scipy.special import expit
 
 from ffnflow.geometry import Vec3, negate, vec3
@@ -23,7 +22,7 @@ from ffnflow.stages.predictor import Predictor
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.segmenter import Subject
 from ffnflow.stages.sharing import GivenUp, Share, work_through
-from ffnflow.training.devices import claim_device
+from ffnflow.training.devices import claim_device, has_gpu
 from ffnflow.training.team import form_team
 
 
@@ -35,7 +34,7 @@ def segment_blocks(job: NetworkBlockJob, machine: Machine) -> None:
 def blocks_at_once(work: Blockwise) -> int:
     if work.card.task != "ffn" or work.card.model.adaptive_norm:  # that would mix their statistics
         return 1
-    return work.batch_size or (GPU_BATCH_SIZE if tf.config.get_visible_devices("GPU") else 1)
+    return work.batch_size or (GPU_BATCH_SIZE if has_gpu() else 1)
 
 
 def run_network(work: Blockwise, machine: Machine, share: Share) -> float:

@@ -33,7 +33,7 @@ from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
 
-_THREADS = {"intra_threads", "inter_threads", "loaders", "prefetch"}
+_OF_SPEED = {"intra_threads", "inter_threads", "xla", "loaders", "prefetch"}
 
 
 def train_model(job: TrainJob, machine: Machine) -> None:
@@ -124,7 +124,7 @@ def _identity(
         {
             **dict.fromkeys(("steps", "records", "init_from", "segmentation"), True),
             "model": {"adaptive_norm"},
-            "backend": _THREADS if asynchronous else True,
+            "backend": _OF_SPEED if asynchronous else True,
         }
     )
     identity["random_seed"] = job.seed

@@ -17,6 +17,16 @@ from ffnflow.training.team import Team
 log = logging.getLogger(__name__)
 
 
+def has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def has_tensor_cores() -> bool:
+    """Without them, float16 is slower than float32."""
+    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    return any(one.get("compute_capability", (0, 0)) >= (7, 0) for one in details)
+
+
 def visible_gpus(count: int) -> list[str]:
     """Names for the `count` GPUs that TensorFlow sees, comparable between ranks of one machine."""
     listed = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]

@@ -63,7 +63,7 @@ class _PartLearner:
         self.optimizer.build(self.variables)
         averaged = self.variables if part.optimizer.average_decay else []
         self.averages = {variable.path: tf.Variable(variable.value) for variable in averaged}
-        self.apply = tf.function(self._apply, autograph=False)
+        self.apply = tf.function(self._apply, autograph=False, jit_compile=part.xla)
         self.clipped_shares = tf.function(self._clipped_shares, autograph=False)
         self.load_share = tf.function(self._load_share, autograph=False)
 

@@ -1,15 +1,29 @@
 """The one loop: next batch → gradients → apply → feed the outputs back → hooks."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from ffnflow.metrics.counts import Counts
+from ffnflow.training import devices
 from ffnflow.training.backends import Backend
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.progress import Mark, Progress
 from ffnflow.training.stopwatch import Stopwatch
-from ffnflow.training.task import Stream, Task
+from ffnflow.training.task import Stream, Task, Update
+
+
+def _feed(stream: Stream, update: Update) -> tuple[Counts, Any]:
+    return stream.feed(update.outputs), stream.next()
+
+
+def _beside_gpu() -> Callable[..., Callable[[], Any]]:
+    """Starts a call in a thread, so that the host works while the GPU averages and updates."""
+    thread = ThreadPoolExecutor(1, "feeder")
+    return lambda *call: thread.submit(*call).result
 
 
 def train(
@@ -23,16 +37,19 @@ def train(
 ) -> None:
     """Advance `progress` to `steps`, unless a hook ends the run or any rank is interrupted."""
     is_chief, stopwatch, update = backend.comm.rank == 0, Stopwatch(), None
+    batch, start = None, _beside_gpu() if devices.has_gpu() else functools.partial
     totals = progress.now.totals if is_chief else Counts()
     clock_start = time.monotonic() - progress.now.seconds
     [leaving] = backend.any([interrupted()])
     while backend.step < steps and not (leaving or progress.stopped_early):
         if backend.admits():
-            batch = stream.next()
+            batch = batch or stream.next()
             with stopwatch:
                 update = task.gradients(batch, backend.step)
+                feeding = start(_feed, stream, update)
                 backend.apply(update)
-            totals += update.counts + stream.feed(update.outputs) + stopwatch.lap()
+            counts, batch = feeding()
+            totals += update.counts + counts + stopwatch.lap()
 
         seconds = time.monotonic() - clock_start
         # Rank 0 reads the clock for everyone.

@@ -34,6 +34,7 @@ class Part:
 
     network: keras.Model
     optimizer: OptimizerSettings
+    xla: bool = False  # whether its steps are compiled
 
     @property
     def variables(self) -> list[Any]:

@@ -18,11 +18,8 @@ from ffnflow.settings.affinity import AffinityRun
 from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.patches import Batch
+from ffnflow.training.precision import layers_in, with_loss_scaling
 from ffnflow.training.task import Part, Update
-
-# Small gradients vanish in float16, so the loss is scaled up as far as stays finite. Each step
-# starts from the top, which leaves nothing for a checkpoint to remember.
-_FLOAT16_SCALES = (2.0**15, 2.0**11, 2.0**7, 2.0**3, 1.0)
 
 
 class AffinityTask:
@@ -30,14 +27,11 @@ class AffinityTask:
 
     def __init__(self, run: AffinityRun) -> None:
         self._run, precision = run, run.optimizer.precision
-        keras.config.set_dtype_policy(precision)
-        try:
+        with layers_in(precision):
             self._network, _ = build_networks(run.model, run.model.training_window)
-        finally:
-            keras.config.set_dtype_policy("float32")
-        self.parts = {MAIN_PART: Part(self._network, run.optimizer)}
-        self._scales = _FLOAT16_SCALES if precision == "mixed_float16" else (1.0,)
-        self._learn = tf.function(self._loss_and_gradient, autograph=False)
+        part = Part(self._network, run.optimizer, bool(run.backend.xla))
+        self.parts = {MAIN_PART: part}
+        self._learn = with_loss_scaling(self._gradient_and_loss, precision, part.xla)
         self._predict = tf.function(
             lambda image: self._shortest(self._network(image, training=False)), autograph=False
         )
@@ -46,10 +40,7 @@ class AffinityTask:
         return AffinityStream(self._run, examples, slots, training)
 
     def gradients(self, batch: Batch, step: int) -> Update:
-        for scale in self._scales:
-            loss, gradient, outputs, finite = self._learn(*batch, tf.constant(scale))
-            if finite:
-                break
+        gradient, loss, outputs = self._learn(*batch)
         return Update(MAIN_PART, gradient, Counts(loss_sum=float(loss), losses=1), outputs.numpy())
 
     def forward(self, batch: Batch) -> np.ndarray:
@@ -89,12 +80,11 @@ class AffinityTask:
     def _loss(self, logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
         return affinity_loss(self._run.loss, self._run.model.foreground, logits, targets, weights)
 
-    def _loss_and_gradient(
-        self, image: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, scale: tf.Tensor
+    def _gradient_and_loss(
+        self, scale: tf.Tensor, image: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
         with tf.GradientTape() as tape:
             logits = self._network(image, training=True)
             loss = self._loss(tf.cast(logits, tf.float32), targets, weights)
             scaled = loss * scale
-        gradient = self.parts[MAIN_PART].gradient(tape, scaled) / scale
-        return loss, gradient, self._shortest(logits), tf.reduce_all(tf.math.is_finite(gradient))
+        return self.parts[MAIN_PART].gradient(tape, scaled), loss, self._shortest(logits)

@@ -47,11 +47,11 @@ class AdversarialTask(FfnTask):
         self,
         image: tf.Tensor,
         canvas: tf.Tensor,
-        target: tf.Tensor,
+        inside: tf.Tensor,
         weights: tf.Tensor,
         step: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        settings = self._settings
+        settings, (target, weights) = self._settings, self._truth(inside, weights)
         predicted = probabilities(self._network([image, canvas], training=False), target, weights)
         with tf.GradientTape() as tape:
             # One batch, so that batch norm cannot tell the two kinds by their statistics.

@@ -13,7 +13,7 @@ from ffnflow.augment.transform import Transform
 from ffnflow.geometry import Box, Vec3, add, half, vec3
 from ffnflow.io.documents import Arrays
 from ffnflow.metrics.counts import Counts
-from ffnflow.metrics.patches import count_patch, logit, soft_target
+from ffnflow.metrics.patches import count_patch, logit
 from ffnflow.sampling.moves import FaceWalk, GridWalk, Walk, grid_offsets
 from ffnflow.settings.augment import Augment
 from ffnflow.settings.ffn import FfnRun
@@ -23,12 +23,12 @@ from ffnflow.training.task import KEPT_IN_TRAINING, Finished
 
 
 class Batch(NamedTuple):
-    """float32 (n, z, y, x, channels)."""
+    """(n, z, y, x, channels). The truth is widened only on the device, as copies cost the most."""
 
-    image: np.ndarray
-    canvas: np.ndarray
-    target: np.ndarray
-    weights: np.ndarray
+    image: np.ndarray  # float32
+    canvas: np.ndarray  # float32
+    inside: np.ndarray  # bool: the true object
+    weights: np.ndarray  # float32, or bool for volumes without any
 
 
 @dataclass
@@ -44,7 +44,12 @@ class _Example:
     walk: Walk
 
     def window(self, size: Vec3, offset: Vec3 = (0, 0, 0)) -> tuple[slice, ...]:
-        return Box.around(add(half(vec3(self.canvas.shape)), offset), size).slices
+        return _window(self.canvas.shape, size, offset)
+
+
+@functools.lru_cache(1 << 12)
+def _window(patch: Vec3, size: Vec3, offset: Vec3) -> tuple[slice, ...]:
+    return Box.around(add(half(patch), offset), size).slices
 
 
 class CanvasStream:
@@ -58,7 +63,14 @@ class CanvasStream:
         )
         end = math.inf if training else len(examples.records)
         self._prefetcher = Prefetcher(self._load, slots.total, end, run.backend)
-        self.finished: deque[Finished] = deque(maxlen=KEPT_IN_TRAINING if training else None)
+        kept = KEPT_IN_TRAINING if training else None
+        self._finished: deque[Finished] = deque(maxlen=kept)
+        self._undrawn: deque[tuple[_Example, Counts]] = deque(maxlen=kept)
+
+    @property
+    def finished(self) -> deque[Finished]:
+        self._draw()
+        return self._finished
 
     @functools.cached_property
     def _active(self) -> list[_Example]:
@@ -75,8 +87,7 @@ class CanvasStream:
             image = example.image[example.window(geometry.fov, offset)]
             canvas = example.canvas[*example.window(geometry.canvas_fov, offset), None]
             crops.append((image, canvas, example.inside[output], example.weights[output]))
-        image, canvas, inside, weights = map(np.stack, zip(*crops, strict=True))
-        return Batch(image, canvas, soft_target(inside), weights)
+        return Batch(*map(np.stack, zip(*crops, strict=True)))
 
     def feed(self, outputs: np.ndarray | None) -> Counts:
         if outputs is None:
@@ -88,10 +99,12 @@ class CanvasStream:
             if walk.advance(example.canvas) and len(walk.visited) < self._max_passes:
                 following.append(example)
                 continue
-            self.finished.append(self._score(example))
-            counts += self.finished[-1].counts
+            self._undrawn.append((example, own := self._score(example)))
+            counts += own
             following += self._prefetcher.take_all([example.index + self._slots.total])
         self._active = following
+        if not self._training:  # in training, only the examples just before a summary are looked at
+            self._draw()
         return counts
 
     def state(self) -> list[Arrays]:
@@ -125,10 +138,11 @@ class CanvasStream:
         cut, middle = transform.cut(), half(geometry.patch)
         labels = volume.labels(box := cut.box.shift(center))
         known = volume.known(box, labels)
-        truth = map(cut.nearest, (labels, known, volume.weights(box, known)))
-        labels, known, weights = map(np.ascontiguousarray, truth)
-        inside = (labels == labels[middle]) & (labels[middle] != 0)
-        np.multiply(weights, self._run.loss.object_weight, out=weights, where=inside)
+        label = cut.nearest(labels)[middle]
+        inside = labels == label if label else np.zeros_like(known)
+        weights = volume.weights(box, known) if volume.source.weights else None
+        inside, known = (np.ascontiguousarray(cut.nearest(mask)) for mask in (inside, known))
+        weights = known if weights is None else np.ascontiguousarray(cut.nearest(weights))
         image = augmented_image(volume, center, cut, augment, sampling.norm_factor, rng)
         canvas = np.full(geometry.patch, logit(sampling.pad_value))
         canvas[middle] = logit(sampling.init_activation)
@@ -138,13 +152,15 @@ class CanvasStream:
             offsets = grid_offsets(geometry, rng if shuffled else None)
         return _Example(index, image, inside, known, weights, canvas, self._walk(offsets))
 
-    def _score(self, example: _Example) -> Finished:
-        scored = example.window(self._geometry.scored_patch)
-        canvas, inside, known = (
-            example.canvas[scored],
-            example.inside[scored],
-            example.known[scored],
-        )
-        counts = count_patch(canvas, inside, known) + {"fov_passes": len(example.walk.visited)}
-        pictures = centre_slices(example.image[scored][..., 0], inside, known, canvas)
-        return Finished(example.index, counts, pictures)
+    def _score(self, example: _Example) -> Counts:
+        at = example.window(self._geometry.scored_patch)
+        counts = count_patch(example.canvas[at], example.inside[at], example.known[at])
+        return counts + {"fov_passes": len(example.walk.visited)}
+
+    def _draw(self) -> None:
+        while self._undrawn:
+            example, counts = self._undrawn.popleft()
+            at = example.window(self._geometry.scored_patch)
+            arrays = example.image[..., 0], example.inside, example.known, example.canvas
+            pictures = centre_slices(*(array[at] for array in arrays))
+            self._finished.append(Finished(example.index, counts, pictures))

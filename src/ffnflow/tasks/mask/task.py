@@ -25,8 +25,9 @@ class MaskTask:
     def __init__(self, run: MaskRun) -> None:
         self._run, self._window = run, run.model.scoring_window(run.segmentation)
         self._network, tiled = build_networks(run.model, self._window)
-        self.parts = {MAIN_PART: Part(self._network, run.optimizer)}
-        self._learn = tf.function(self._loss_and_gradient, autograph=False)
+        part = Part(self._network, run.optimizer, bool(run.backend.xla))
+        self.parts = {MAIN_PART: part}
+        self._learn = tf.function(self._loss_and_gradient, autograph=False, jit_compile=part.xla)
         self._predict = tf.function(
             lambda image: classes_of(tiled(image, training=False)),
             input_signature=[tf.TensorSpec(tiled.input.shape)],
