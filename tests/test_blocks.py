@@ -110,7 +110,7 @@ def test_joined_graphs_equal_the_graph_of_the_joined_fragments(seed):
         seen = (core := blocks[index] & blocks.box).grow((1, 1, 1)) & blocks.box
         inside = Box.of_slices(core.slices_in(seen))
         pieces.append(cut_watershed(fragments[seen.slices], values[seen.slices], offsets, inside))
-    before, edges = join(blocks, lambda index, _: dict(pieces[index]))
+    before, edges = join(blocks, lambda index, _: dict(pieces[index]), Comm())
     for index, piece in enumerate(pieces):
         joined[(blocks[index] & blocks.box).slices] = numbered(piece["fragments"], before[index])
     edges, expected = edges.where(np.lexsort(edges.ends.T[::-1])), contacts(joined, values, offsets)

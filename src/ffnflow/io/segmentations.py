@@ -80,6 +80,10 @@ def describe_filters(tally: Mapping[str, float]) -> str:
     return text
 
 
+def describe_flooding(tally: Mapping[str, float]) -> str:
+    return f"{describe_filters(tally)} That took {tally.get('passes', 0):,} passes."
+
+
 def _read(path: Path, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if groups.is_hdf5(path):
         with h5py.File(path, "r") as file:

@@ -100,12 +100,12 @@ def measure(source: VolumeSource) -> VolumeStatistics:
         "foreground_digest": foreground.hexdigest() if source.foreground else None,
         "labelled_voxels": labelled,
     }
-    return _of_image(volume, None).model_copy(update=of_labels)
+    return of_image(volume).model_copy(update=of_labels)
 
 
 def sampled(source: VolumeSource) -> VolumeStatistics:
     """Of the image alone, and of only some blocks of a large one."""
-    return _of_image(LabelledVolume(source), _SAMPLED_BLOCKS)
+    return of_image(LabelledVolume(source), _SAMPLED_BLOCKS)
 
 
 def blank_sections(volume: LabelledVolume) -> list[int]:
@@ -133,7 +133,7 @@ def warning_about_sections(volume: LabelledVolume) -> str | None:
     )
 
 
-def _of_image(volume: LabelledVolume, most_blocks: int | None) -> VolumeStatistics:
+def of_image(volume: LabelledVolume, most_blocks: int | None = None) -> VolumeStatistics:
     source = volume.source
     blocks = list((volume.label_box.grow(_CONTEXT) & volume.image_box).blocks(BLOCK))
     if most_blocks and len(blocks) > most_blocks:

@@ -58,6 +58,12 @@ def for_training(run: Run) -> int:
     return 8 * _for_weights(run.model) + validation + waiting + loading
 
 
+def for_checkpoint(run: Run) -> int:
+    """Rank 0 gathers every canvas in flight, which arrives as a pickle."""
+    voxels = math.prod(run.geometry.patch) if run.task == "ffn" else 0
+    return 2 * 4 * voxels * run.batch_size * run.workers
+
+
 def for_evaluation(run: Run, headers: Sequence[Header]) -> int:
     total = for_examples(headers)
     if run.task == "mask":

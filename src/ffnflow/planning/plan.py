@@ -151,9 +151,8 @@ class Plan:
         inputs += filter(None, [manifest])
         servers = run.backend.server_ranks
         data_bytes = memory.for_examples(training) + memory.for_training(run)
-        self._add(
-            train, inputs, ranks=run.workers + servers, servers=servers, data_bytes=data_bytes
-        )
+        needs = {"data_bytes": data_bytes, "chief_bytes": memory.for_checkpoint(run)}
+        self._add(train, inputs, ranks=run.workers + servers, servers=servers, **needs)
         if servers:
             self.warnings.append(
                 f"Run {name!r} is asynchronous: its weights depend on timing, so no two "

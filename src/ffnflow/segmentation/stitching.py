@@ -10,6 +10,7 @@ import fastremap
 import numpy as np
 from skimage.measure import label
 
+from ffnflow.comm import Comm
 from ffnflow.geometry import Box, Vec3, add, negate, vec3
 from ffnflow.io.documents import Arrays, below, prefixed
 from ffnflow.io.segmentations import Edges
@@ -63,24 +64,31 @@ def _face(core: Box, axis: int, far: bool) -> Box:
     return Box(vec3(start), vec3(stop))
 
 
-def join(blocks: Tiles, read: Callable[[int, str], Arrays]) -> tuple[np.ndarray, Edges]:
+def join(
+    blocks: Tiles, read: Callable[[int, str], Arrays], comm: Comm
+) -> tuple[np.ndarray, Edges | None]:
     """The number of fragments before each block and after the last, and all edges by global ids.
 
-    `read` gives those arrays of a block's piece whose names have a prefix.
+    `read` gives those arrays of a block's piece whose names have a prefix. The ranks share the
+    faces, and rank 0 alone gets the edges.
     """
-    before, found = np.zeros(len(blocks) + 1, np.uint64), []
-    for index in range(len(blocks)):
-        graph = below("graph", read(index, "graph"))
-        before[index + 1] = before[index] + int(graph.pop("count"))
+    counts, graphs = np.zeros(len(blocks) + 1, np.uint64), {}
+    for index in range(comm.rank, len(blocks), comm.size):
+        graphs[index] = below("graph", read(index, "graph"))
+        counts[index + 1] = graphs[index].pop("count")
+    before, found = comm.sum(counts).cumsum(), {}
+    for index in list(graphs):
         core = (blocks[index] & blocks.box).shift(negate(blocks.box.start))
-        found.append(Edges(**graph).moved(before[index], core.start))
+        found[index] = [Edges(**graphs.pop(index)).moved(before[index], core.start)]
         for axis, other in _neighbours_before(blocks, index):
             if far := below(f"far{axis}", read(other, f"far{axis}")):
                 near = read(index, f"near{axis}")[f"near{axis}/ids"]
                 views = numbered(far["ids"], before[other]), numbered(near, before[index])
                 edges = _across(*views, far.get("affinities"), axis)
-                found.append(edges.moved(0, _face(core, axis, far=False).start))
-    return before, Edges.joined(found)
+                found[index].append(edges.moved(0, _face(core, axis, far=False).start))
+    found = {index: parts for of_rank in comm.gather(found) for index, parts in of_rank.items()}
+    in_order = [edges for index in sorted(found) for edges in found[index]]
+    return before, Edges.joined(in_order) if comm.rank == 0 else None
 
 
 def numbered(ids: np.ndarray, before: np.uint64) -> np.ndarray:

@@ -18,6 +18,11 @@ from ffnflow.stages.stitch_blocks import stitch
 _SHORT_SECONDS = 60  # so short a trial is timed again, without compiling and filling caches
 
 
+def run_all_steps(work: Blockwise, machine: Machine) -> list[float]:
+    """Returns the seconds of each."""
+    return [step(work, machine, EVERYTHING) for step in (run_network, run_watershed, stitch)]
+
+
 def estimate(whole: Blockwise, machine: Machine) -> dict[str, float]:
     """The block is kept beside the output, to be looked at."""
     size, output = whole.blocks.size, whole.store.output
@@ -53,7 +58,7 @@ def estimate(whole: Blockwise, machine: Machine) -> dict[str, float]:
 def _time(trial: Blockwise, machine: Machine) -> list[float]:
     for folder in (trial.store.output, trial.store.folder):
         shutil.rmtree(folder, ignore_errors=True)
-    return [step(trial, machine, EVERYTHING) for step in (run_network, run_watershed, stitch)]
+    return run_all_steps(trial, machine)
 
 
 def describe(whole: Blockwise, cost: dict[str, float]) -> str:

@@ -11,8 +11,8 @@ from ffnflow.io.documents import Arrays
 from ffnflow.io.labelled import LabelledVolume
 from ffnflow.io.models import SegmentingCard, check_trusted, read_card, read_weights
 from ffnflow.io.references import location
-from ffnflow.io.segmentations import SEGMENTATION, describe_filters
-from ffnflow.io.statistics import measure
+from ffnflow.io.segmentations import SEGMENTATION, describe_flooding
+from ffnflow.io.statistics import of_image
 from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.settings.base import explained
 from ffnflow.settings.ffn import flood_problems
@@ -23,13 +23,10 @@ from ffnflow.stages import pilot
 from ffnflow.stages.affinity_segmenter import AffinitySegmenter
 from ffnflow.stages.blockwise import Blockwise
 from ffnflow.stages.flood_segmenter import FloodSegmenter
-from ffnflow.stages.fragment_blocks import run_watershed
 from ffnflow.stages.image import as_learnt
 from ffnflow.stages.runner import Machine
-from ffnflow.stages.segment_blocks import run_network
 from ffnflow.stages.segmenter import Segmenter, Subject
-from ffnflow.stages.sharing import EVERYTHING, sole_writer
-from ffnflow.stages.stitch_blocks import stitch
+from ffnflow.stages.sharing import sole_writer
 from ffnflow.training.devices import claim_device
 from ffnflow.training.team import form_team
 
@@ -57,15 +54,15 @@ def segment(
     SEGMENTATION.check_output(output, *map(location, source.references.values()))
     _check_memory(card, LabelledVolume(source).image_box, "Segment it in blocks, with --block 256.")
     claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
-    volume = measure(source).seen_by(card.normalisation, card.model.membrane).open()
+    volume = (
+        of_image(LabelledVolume(source)).seen_by(card.normalisation, card.model.membrane).open()
+    )
     segmenter = create_segmenter(card, Subject(volume, card), read_weights(model))
     graph, threshold = segmenter.graph(output), card.segmentation.threshold_or_usual
     segmenter.write(output, graph, threshold)
     segments, fragments = lookup_table(graph, threshold).max(), graph.fragments.max()
     if card.task == "ffn":
-        log.info(
-            f"{describe_filters(graph.tally)} That took {graph.tally.get('passes', 0):,} passes."
-        )
+        log.info(describe_flooding(graph.tally))
     if not segments:
         log.warning("Warning: the segmentation is empty.")
     merged = f" of {fragments:,} fragments, at the threshold {threshold:g}"
@@ -94,8 +91,7 @@ def segment_in_blocks(
         print(pilot.describe(work, pilot.estimate(work, machine)))
         return
     with sole_writer(output, machine.comm):
-        for step in (run_network, run_watershed, stitch):
-            step(work, machine, EVERYTHING)
+        pilot.run_all_steps(work, machine)
 
 
 def _prepared(

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import operator
+import time
 import uuid
 
 import numpy as np
@@ -9,7 +11,13 @@ import numpy as np
 from ffnflow.io import groups
 from ffnflow.io.documents import Arrays
 from ffnflow.io.journal import Journal
-from ffnflow.io.segmentations import SEGMENTATION, FragmentGraph, describe_filters, read_merges
+from ffnflow.io.segmentations import (
+    SEGMENTATION,
+    Edges,
+    FragmentGraph,
+    describe_flooding,
+    read_merges,
+)
 from ffnflow.metrics.counts import Counts
 from ffnflow.segmentation.agglomeration import merge_by_mean, merge_by_score, segments_of
 from ffnflow.segmentation.stitching import join, numbered
@@ -30,24 +38,24 @@ def stitch(work: Blockwise, machine: Machine, share: Share) -> float:
     threshold = work.card.segmentation.threshold_or_usual
     if not comm.ask_chief(lambda: store.is_whole):
         comm.ask_chief(work.require, "network" if work.card.task == "ffn" else "watershed")
-        journal = store.journal("graph")
-        seconds += work_through(lambda _: _write_graph(work), 1, "graphs", journal, machine)
+        if len(comm.ask_chief(store.journal("graph").waiting, 1)):
+            seconds += _join_graphs(work, machine)
         seconds += _write_fragments(work, machine)
-    lookup = comm.ask_chief(_write_lookup, work, threshold)
+    segments, fragments = comm.ask_chief(_write_lookup, work, threshold)
     if comm.ask_chief(_threshold_of_labels, work) != threshold:
-        seconds += _write_labels(work, machine, lookup, threshold)
+        seconds += _write_labels(work, machine, threshold)
     comm.ask_chief(store.finish)
-    if not lookup.any():
+    if not segments:
         log.warning("Warning: the segmentation is empty.")
     log.info(
-        f"Wrote {store.output}: {lookup.max():,} segments of {len(lookup) - 1:,} fragments in "
+        f"Wrote {store.output}: {segments:,} segments of {fragments:,} fragments in "
         f"{len(work.blocks):,} blocks, at the threshold {threshold:g}."
     )
     return seconds
 
 
-def _write_graph(work: Blockwise) -> None:
-    tally = Counts()
+def _join_graphs(work: Blockwise, machine: Machine) -> float:
+    tally, started = Counts(), time.monotonic()
 
     def read(index: int, prefix: str) -> Arrays:
         nonlocal tally
@@ -55,7 +63,17 @@ def _write_graph(work: Blockwise) -> None:
         tally += counts if prefix == "graph" else {}
         return arrays
 
-    before, edges = join(work.blocks, read)
+    def write(_: int) -> None:
+        assert edges is not None
+        _write_graph(work, before, edges, tally)
+
+    before, edges = join(work.blocks, read, machine.comm)
+    tally = machine.comm.combine(tally, operator.add)
+    work_through(write, 1, "graphs", work.store.journal("graph"), machine)
+    return time.monotonic() - started
+
+
+def _write_graph(work: Blockwise, before: np.ndarray, edges: Edges, tally: Counts) -> None:
     merge = merge_by_score if work.card.task == "ffn" else merge_by_mean
     tables = FragmentGraph(np.empty(0), *edges, *merge(edges)).tables | {"block_starts": before}
     for name, table in tables.items():
@@ -63,7 +81,7 @@ def _write_graph(work: Blockwise) -> None:
     facts = {"tally": json.dumps(tally), "fragment_count": int(before[-1])}
     groups.mark_zarr_group(work.store.home, SEGMENTATION.stamp(work.store.made_from) | facts)
     if work.card.task == "ffn":
-        log.info(f"{describe_filters(tally)} That took {tally['passes']:,} passes.")
+        log.info(describe_flooding(tally))
 
 
 def _write_fragments(work: Blockwise, machine: Machine) -> float:
@@ -79,13 +97,14 @@ def _write_fragments(work: Blockwise, machine: Machine) -> float:
     return work_through(write, len(work.blocks), "blocks of fragments", journal, machine)
 
 
-def _write_lookup(work: Blockwise, threshold: float) -> np.ndarray:
+def _write_lookup(work: Blockwise, threshold: float) -> tuple[int, int]:
+    """Returns the numbers of segments and of fragments."""
     home, new = work.store.home, work.store.folder / "lookup"
     lookup = segments_of(*read_merges(home), threshold).astype(np.uint64)
     groups.write_zarr_table(new, lookup)
     groups.mark_zarr_group(home / "lookup", {})
     work.store.replace(home / "lookup" / f"{threshold:g}", new)
-    return lookup
+    return int(lookup.max()), len(lookup) - 1
 
 
 def _threshold_of_labels(work: Blockwise) -> float | None:
@@ -93,15 +112,20 @@ def _threshold_of_labels(work: Blockwise) -> float | None:
     return groups.zarr_attributes(labels)["threshold"] if labels.exists() else None
 
 
-def _write_labels(work: Blockwise, machine: Machine, lookup: np.ndarray, threshold: float) -> float:
+def _write_labels(work: Blockwise, machine: Machine, threshold: float) -> float:
     # The journal lies with the array, so that neither outlasts the other.
     store, new = work.store, work.store.folder / f"labels-{threshold!r}"
     fragments = groups.open_zarr_array(store.home / "fragments")
+    lookup = groups.open_zarr_array(store.home / "lookup" / f"{threshold:g}")
+    before = groups.open_zarr_array(store.home / "block_starts").read().result()
     stored = work.array(new / "array", "uint64", threshold=threshold)
 
     def write(index: int) -> None:
-        at = work.local(work.core(index))
-        groups.write_zarr(stored[at], lookup[fragments[at].read().result()], store.output)
+        at, (first, last) = work.local(work.core(index)), before[index : index + 2]
+        table = lookup[int(first) : int(last) + 1].read().result()  # this block's part of it
+        table[0] = 0
+        labels = table[np.maximum(fragments[at].read().result(), first) - first]
+        groups.write_zarr(stored[at], labels, store.output)
 
     def publish() -> None:
         whole = new.rename(store.folder / f"whole-{uuid.uuid4().hex}")
