@@ -1,4 +1,7 @@
-"""Classes each voxel by the share of the box around it that its own object fills."""
+"""Classes each voxel by the share of the box around it that its own object fills.
+
+Labels are first turned into runs along x. A run is a row of z, y, its first x, and the x after it.
+"""
 
 import logging
 from collections import Counter
@@ -22,8 +25,9 @@ Reader = Callable[[Box], np.ndarray]
 def object_sizes(labels: Reader, region: Box, block: Vec3 = BLOCK) -> Counter[int]:
     sizes: Counter[int] = Counter()
     for box in region.blocks(block):
-        numbers, ids = _renumber(labels(box))
-        sizes.update(dict(zip(ids, _count(numbers, len(ids)).tolist(), strict=True)))
+        runs, numbers, ids = _runs_of(labels(box))
+        counts = np.bincount(numbers, runs[:, 3] - runs[:, 2], len(ids)).astype(int)
+        sizes.update(dict(zip(ids, counts.tolist(), strict=True)))
     del sizes[0]
     return sizes
 
@@ -62,13 +66,12 @@ class Partitioner:
     ) -> np.ndarray:
         context = box.grow(self.radius)
         labels = self.labels(context)
-        numbers, ids = _renumber(labels)
-        radius = np.array(self.radius)
-        bounds = _bounding_boxes(numbers, len(ids))
-        classes = np.zeros(box.shape, np.uint8)
+        runs, numbers, ids = _runs_of(labels)
+        runs, ends = _by_object(runs, numbers, len(ids))
+        radius, classes = np.array(self.radius), np.zeros(box.shape, np.uint8)
 
         def classify(number: int) -> None:  # objects share no voxel, so threads need no lock
-            _classify_object(numbers, number, bounds[number], radius, class_of_count, classes)
+            _classify_object(runs[ends[number - 1] : ends[number]], radius, class_of_count, classes)
 
         list(pool.map(classify, [n for n, label in enumerate(ids) if label in self.objects]))
         if self.forbidden:
@@ -83,88 +86,105 @@ class Partitioner:
         return classes
 
 
-def _renumber(labels: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """Small numbers in place of the ids, and the id of each number. 0 stays 0."""
+def _runs_of(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """The runs of all objects, a number from 1 for each run's object, and each number's id."""
     # Viewed as unsigned, all eight integer types take one path and no id is rounded.
-    unsigned = np.ascontiguousarray(labels).view(f"u{labels.itemsize}")
-    numbers, number_of = fastremap.renumber(unsigned, preserve_zero=True)
+    runs, owners = _find_runs(np.ascontiguousarray(labels).view(f"u{labels.itemsize}"))
+    if not len(runs):
+        return runs, np.empty(0, np.int32), [0]
+    numbers, number_of = fastremap.renumber(owners, preserve_zero=True)
     used = np.array(list(number_of.values()), np.int64)
-    ids = np.zeros(used.max(initial=0) + 1, unsigned.dtype)
-    ids[used] = np.array(list(number_of), unsigned.dtype)
-    compact = np.uint16 if len(ids) <= 1 << 16 else np.uint32  # two kernels to compile, not four
-    return numbers.astype(compact, order="C", copy=False), ids.view(labels.dtype).tolist()
+    ids = np.zeros(used.max() + 1, owners.dtype)
+    ids[used] = np.array(list(number_of), owners.dtype)
+    return runs, numbers.astype(np.int32), ids.view(labels.dtype).tolist()
 
 
 @numba.njit(cache=True, nogil=True)
-def _count(numbers: np.ndarray, length: int) -> np.ndarray:
-    counts = np.zeros(length, np.int64)
-    for number in numbers.ravel():
-        counts[number] += 1
-    return counts
+def _find_runs(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    (depth, height, width), flat = labels.shape, labels.ravel()
+    most = depth * height
+    for i in range(flat.size - 1):
+        most += flat[i] != flat[i + 1]
+    runs, owners, count = np.empty((most, 4), np.int32), np.empty(most, labels.dtype), 0
+    firsts = np.zeros(width + 1, np.int32)
+    for z, y in np.ndindex(depth, height):
+        row, found = labels[z, y], 1
+        for x in range(width - 1):  # without a branch, which the CPU would often guess wrongly
+            firsts[np.uint64(found)] = x + 1
+            found += row[x] != row[x + 1]
+        firsts[found] = width
+        for i in range(found):
+            owners[count] = row[firsts[i]]
+            runs[count, 0], runs[count, 1] = z, y
+            runs[count, 2], runs[count, 3] = firsts[i], firsts[i + 1]
+            count += owners[count] != 0
+    return runs[:count], owners[:count]
 
 
 @numba.njit(cache=True, nogil=True)
-def _bounding_boxes(numbers: np.ndarray, length: int) -> np.ndarray:
-    """(length, 2, 3): the start and stop of each object."""
-    bounds = np.zeros((length, 2, 3), np.int64)
-    bounds[:, 0] = max(numbers.shape)
-    depth, height, width = numbers.shape
-    for z in range(depth):
-        for y in range(height):
-            row, x = numbers[z, y], 0
-            while x < width:
-                number, first = row[x], x
-                while x < width and row[x] == number:
-                    x += 1
-                for axis, (start, stop) in enumerate(((z, z + 1), (y, y + 1), (first, x))):
-                    bounds[number, 0, axis] = min(bounds[number, 0, axis], start)
-                    bounds[number, 1, axis] = max(bounds[number, 1, axis], stop)
-    return bounds
+def _by_object(runs: np.ndarray, numbers: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """A stable sort, and where each number's runs end."""
+    counts = np.bincount(numbers, minlength=length)
+    ordered, ends = np.empty_like(runs), counts.cumsum() - counts
+    for i, number in enumerate(numbers):
+        for column in range(4):
+            ordered[ends[number], column] = runs[i, column]
+        ends[number] += 1
+    return ordered, ends
 
 
 @numba.njit(cache=True, nogil=True)
 def _classify_object(
-    numbers: np.ndarray,
-    number: int,
-    bounds: np.ndarray,
-    radius: np.ndarray,
-    class_of_count: np.ndarray,
-    classes: np.ndarray,
+    runs: np.ndarray, radius: np.ndarray, class_of_count: np.ndarray, classes: np.ndarray
 ) -> None:
     """Running sums along z, y and x inside the object's bounding box.
 
-    `classes` is `numbers` without a border of `radius`.
+    `classes` lacks the border of `radius` that the runs' coordinates include.
     """
-    (z0, y0, x0), (z1, y1, x1), (rz, ry, rx) = bounds[0], bounds[1], radius
-    width = x1 - x0
-    plane = np.zeros((y1 - y0, width), np.int32)  # the object's voxels in the z window
-    row = np.zeros(width, np.int32)  # in the z and y windows
-    prefix = np.zeros(width + 1, np.int32)
-    for z in range(z0 - rz, min(z1, rz + classes.shape[0])):
-        for section, sign in ((z + rz, 1), (z - rz - 1, -1)):
-            if z0 <= section < z1:
-                for y in range(y0, y1):
-                    source, sums = numbers[section, y, x0:x1], plane[y - y0]
-                    for x in range(width):
-                        sums[x] += sign * (source[x] == number)
-        if z < max(z0, rz):
+    (rz, ry, rx), (depth, height, length) = radius, classes.shape
+    y0, y1, x0 = runs[:, 1].min(), runs[:, 1].max() + 1, runs[:, 2].min()
+    width = runs[:, 3].max() - x0
+    # The object's voxels in the z and y windows, as differences along y and along x.
+    plane = np.zeros((y1 - y0 + 1, width + 1), np.int32)
+    row = np.zeros(width + 1, np.int32)  # as differences along x
+    prefix = np.zeros(width + 1, np.int32)  # as sums along x
+
+    def add(run: int, sign: int) -> None:
+        top, bottom = max(runs[run, 1] - ry, y0) - y0, min(runs[run, 1] + ry + 1, y1) - y0
+        for line, change in ((top, sign), (bottom, -sign)):
+            plane[line, runs[run, 2] - x0] += change
+            plane[line, runs[run, 3] - x0] -= change
+
+    entered, left, section, lines = 0, 0, -1, 0
+    for i in range(len(runs)):
+        z, y, first, stop = (
+            runs[i, 0],
+            runs[i, 1],
+            max(runs[i, 2], rx),
+            min(runs[i, 3], rx + length),
+        )
+        if not (0 <= z - rz < depth and 0 <= y - ry < height and first < stop):
             continue
-        row[:] = 0
-        for y in range(y0 - ry, min(y1, ry + classes.shape[1])):
-            for line, sign in ((y + ry, 1), (y - ry - 1, -1)):
-                if y0 <= line < y1:
-                    sums = plane[line - y0]
-                    for x in range(width):
-                        row[x] += sign * sums[x]
-            if y < max(y0, ry):
-                continue
-            summed = False
-            for x in range(max(x0, rx), min(x1, rx + classes.shape[2])):
-                if numbers[z, y, x] != number:
-                    continue
-                if not summed:  # most rows of a bounding box miss the object
-                    for i in range(width):
-                        prefix[i + 1] = prefix[i] + row[i]
-                    summed = True
-                count = prefix[min(x + rx + 1 - x0, width)] - prefix[max(x - rx - x0, 0)]
-                classes[z - rz, y - ry, x - rx] = class_of_count[count]
+        if z != section:
+            while entered < len(runs) and runs[entered, 0] <= z + rz:
+                add(entered, 1)
+                entered += 1
+            while runs[left, 0] < z - rz:
+                add(left, -1)
+                left += 1
+            row[:], section, lines = 0, z, 0
+        if lines <= y - y0:
+            for line in range(lines, y - y0 + 1):
+                changes = plane[line]
+                for x in range(width):
+                    row[x] += changes[x]
+            lines, count, total = y - y0 + 1, 0, 0
+            for x in range(width):
+                count += row[x]
+                total += count
+                prefix[x + 1] = total
+        out = classes[z - rz, y - ry, first - rx : stop - rx]
+        for j in range(len(out)):  # unsigned indices spare the tests for negative ones
+            x = first - x0 + j
+            after, before = np.uint64(min(x + rx + 1, width)), np.uint64(max(x - rx, 0))
+            out[j] = class_of_count[np.uint64(prefix[after] - prefix[before])]
