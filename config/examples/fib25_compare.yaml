@@ -6,12 +6,12 @@ volumes:
 runs:
   flood:
     task: ffn
-    steps: 8000
+    steps: 14000
     batch_size: 6
     model: {network: multiscale, fov: [25, 25, 25], deltas: [6, 6, 6]}
     loss: {object_weight: 1.8}
-    sampling: {policy: max_pred_moves, max_passes: 6, move_threshold: 0.7}
-    optimizer: {learning_rate: 1.5e-3, average_decay: 0.998}
+    sampling: {policy: max_pred_moves, max_passes: 4, move_threshold: 0.8}
+    optimizer: {learning_rate: 1.0e-3, average_decay: 0.998}
     records: {keep_recent: 1}
     segmentation: {evaluate: true, split_bias: false}
   affinities:
