@@ -67,7 +67,8 @@ def test_defaults_and_axis_orders_are_the_originals():
         (1, 2),
         "none",
     )
-    assert run.optimizer.changed() == {"name": "sgd", "clip_value": 0.7, "clip_global_norm": 0}
+    plain = {"name": "sgd", "clip_value": 0.7, "clip_global_norm": 0, "precision": "float32"}
+    assert run.optimizer.changed() == plain and run.backend.xla is False
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ TRACER = {"network": "tracer", "fov": [1, 17, 19], "deltas": [0, 2, 2], "depth":
 
 @pytest.fixture
 def plain(tmp_path, neurites):
-    return Project(tmp_path / "plain", neurites).set_run(optimizer={**SGD}).train()
+    return Project(tmp_path / "plain", neurites).set_run(steps=4, optimizer={**SGD}).train()
 
 
 @pytest.fixture
@@ -26,12 +26,12 @@ def gpu(monkeypatch):
 
 
 def test_feeding_beside_the_update_changes_nothing(plain, gpu, project):
-    project.set_run(optimizer=SGD | {"precision": "float32"}, backend__xla=False).train()
+    project.set_run(steps=4, optimizer=SGD | {"precision": "float32"}, backend__xla=False).train()
     assert_same_arrays(project.weights(), plain.weights())
 
 
 def test_the_default_step_learns_nearly_what_the_plain_one_does(plain, gpu, project):
-    ours = project.set_run(optimizer=SGD).train().weights()["conv_lom/kernel"]
+    ours = project.set_run(steps=4, optimizer=SGD).train().weights()["conv_lom/kernel"]
     theirs = plain.weights()["conv_lom/kernel"]
     assert ours.dtype == np.float32
     assert 1e-6 < abs(ours - theirs).max() / abs(theirs).max() < 0.03
@@ -41,7 +41,7 @@ def test_two_ranks_average_outside_the_compiled_step(plain, project):
     project.set_run(
         optimizer=SGD, workers=2, batch_size=1, backend={"name": "horovod", "xla": True}
     )
-    project.do("measure_volume", "compute_partitions", "build_coordinates")
+    project.set_run(steps=4).do("measure_volume", "compute_partitions", "build_coordinates")
     project.command("train", ranks=2)
     assert_same_arrays(project.weights(), plain.weights(), tolerance=1e-4)
 
@@ -73,6 +73,12 @@ def test_variants_train_and_keep_the_canvas_in_float32(gpu, settings, is_compile
 def test_a_step_that_overflows_float16_is_taken_again(gpu, project):
     project.set_run(steps=2, loss__object_weight=1e4, backend__xla=False)
     assert project.train().weights()["conv_lom/kernel"].any()
+
+
+def test_a_run_goes_on_in_another_precision(gpu, project):
+    folder = project.set_run(steps=2, backend__xla=False).train().checkpoints().folder
+    project.set_run(steps=4, optimizer__precision="float32").train()
+    assert project.checkpoints().folder == folder and project.checkpoints().steps() == [2, 4]
 
 
 def test_a_loss_in_numpy_cannot_be_compiled(project):

@@ -210,7 +210,7 @@ def test_the_profiler_traces_the_chosen_steps(project):
         for line in plane.lines
         for event in line.events
     ]
-    assert names.count("_loss_and_gradient") == 3
+    assert names.count("loss_and_gradient") == 3
 
 
 def test_a_full_disk_costs_only_the_steps_since_the_last_checkpoint(project, monkeypatch, caplog):

@@ -237,6 +237,7 @@ class TrainFlags(Flags):
             "clip_norm": self.cap_gradient or 0,
             "clip_global_norm": 0,
             "trainable": "norm_statistics" if self.topup_mode else "all",
+            "precision": "float32",  # like XLA, the originals have no flag to turn float16 off
         }
 
     def _schedule(self) -> dict[str, Any]:
@@ -262,13 +263,14 @@ class TrainFlags(Flags):
 
     def _backend(self) -> dict[str, Any]:
         threads = {"intra_threads": self.num_intra_threads, "inter_threads": self.num_inter_threads}
+        plain = threads | {"xla": False}
         if not self.ps_tasks:
-            return threads
+            return plain
         return {
             "name": "parameter_server",
             "servers": self.ps_tasks,
             "start_delay": self.replica_step_delay,
-            **threads,
+            **plain,
         }
 
     def _records(self, several: bool) -> dict[str, Any]:

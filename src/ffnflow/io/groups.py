@@ -157,6 +157,6 @@ def write_zarr(view: Any, array: np.ndarray, folder: Path) -> None:
         view.with_transaction(together).write(array).result()
 
 
-def write_zarr_table(folder: Path, table: np.ndarray) -> None:
-    chunks = (min(max(len(table), 1), _TABLE_ROWS), *table.shape[1:])
+def write_zarr_table(folder: Path, table: np.ndarray, rows: int = _TABLE_ROWS) -> None:
+    chunks = (min(max(len(table), 1), rows), *table.shape[1:])
     write_zarr(create_zarr_array(folder, table.shape, table.dtype.name, chunks, {}), table, folder)

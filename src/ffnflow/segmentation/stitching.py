@@ -76,19 +76,23 @@ def join(
     for index in range(comm.rank, len(blocks), comm.size):
         graphs[index] = below("graph", read(index, "graph"))
         counts[index + 1] = graphs[index].pop("count")
-    before, found = comm.sum(counts).cumsum(), {}
-    for index in list(graphs):
+    before, found = comm.sum(counts).cumsum(), []
+
+    def edges_of(index: int) -> Iterator[Edges]:
         core = (blocks[index] & blocks.box).shift(negate(blocks.box.start))
-        found[index] = [Edges(**graphs.pop(index)).moved(before[index], core.start)]
+        yield Edges(**graphs.pop(index)).moved(before[index], core.start)
         for axis, other in _neighbours_before(blocks, index):
             if far := below(f"far{axis}", read(other, f"far{axis}")):
                 near = read(index, f"near{axis}")[f"near{axis}/ids"]
                 views = numbered(far["ids"], before[other]), numbered(near, before[index])
                 edges = _across(*views, far.get("affinities"), axis)
-                found[index].append(edges.moved(0, _face(core, axis, far=False).start))
-    found = {index: parts for of_rank in comm.gather(found) for index, parts in of_rank.items()}
-    in_order = [edges for index in sorted(found) for edges in found[index]]
-    return before, Edges.joined(in_order) if comm.rank == 0 else None
+                yield edges.moved(0, _face(core, axis, far=False).start)
+
+    for first in range(0, len(blocks), comm.size):  # in rounds: some MPIs send at most 2 GB
+        index = first + comm.rank
+        for of_block in comm.gather(list(edges_of(index)) if index in graphs else []):
+            found += of_block
+    return before, Edges.joined(found) if comm.rank == 0 else None
 
 
 def numbered(ids: np.ndarray, before: np.uint64) -> np.ndarray:

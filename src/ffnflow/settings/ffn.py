@@ -53,8 +53,8 @@ class FfnOptimizer(OptimizerSettings):
     """It has the keys of any `optimizer`, and this."""
 
     precision: Precision | None = None
-    """Of the layers, in training and for patch scores. Default: `mixed_float16` for a built-in
-    network on a GPU with tensor cores, and else `float32`."""
+    """Of the layers in training. A change continues the run. Default: `mixed_float16` for a
+    built-in network on a GPU with tensor cores, and else `float32`."""
 
 
 def flood_problems(

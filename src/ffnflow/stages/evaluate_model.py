@@ -16,7 +16,7 @@ from ffnflow.stages.held_out import Assessment, Scorer, read_held_out
 from ffnflow.stages.patch_scorer import PatchScorer
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.segment_scorer import SegmentScorer
-from ffnflow.tasks.create import create_task
+from ffnflow.tasks.create import create_scoring_task
 from ffnflow.training.devices import claim_device
 from ffnflow.training.team import form_team
 
@@ -60,7 +60,7 @@ def _scorer(job: EvaluateJob, card: ModelCard) -> tuple[Scorer, list[str]]:
         return SegmentScorer(card, job), list(job.segmented)
     path = layout.RunFiles(job.label).held_out
     held_out = read_held_out(path, card.normalisation, card.model.membrane)
-    patches = PatchScorer(card, held_out, create_task(job.run), job.batch_size)
+    patches = PatchScorer(card, held_out, create_scoring_task(job.run), job.batch_size)
     if card.task == "ffn" and job.segmented:
         return _WithPatches(SegmentScorer(card, job), patches, set(held_out)), list(job.segmented)
     return patches, list(held_out)

@@ -63,13 +63,9 @@ def _join_graphs(work: Blockwise, machine: Machine) -> float:
         tally += counts if prefix == "graph" else {}
         return arrays
 
-    def write(_: int) -> None:
-        assert edges is not None
-        _write_graph(work, before, edges, tally)
-
     before, edges = join(work.blocks, read, machine.comm)
     tally = machine.comm.combine(tally, operator.add)
-    work_through(write, 1, "graphs", work.store.journal("graph"), machine)
+    machine.comm.ask_chief(_write_graph, work, before, edges, tally)
     return time.monotonic() - started
 
 
@@ -80,6 +76,7 @@ def _write_graph(work: Blockwise, before: np.ndarray, edges: Edges, tally: Count
         groups.write_zarr_table(work.store.home / name, table)
     facts = {"tally": json.dumps(tally), "fragment_count": int(before[-1])}
     groups.mark_zarr_group(work.store.home, SEGMENTATION.stamp(work.store.made_from) | facts)
+    work.store.journal("graph").note(0, 0)
     if work.card.task == "ffn":
         log.info(describe_flooding(tally))
 
@@ -101,7 +98,7 @@ def _write_lookup(work: Blockwise, threshold: float) -> tuple[int, int]:
     """Returns the numbers of segments and of fragments."""
     home, new = work.store.home, work.store.folder / "lookup"
     lookup = segments_of(*read_merges(home), threshold).astype(np.uint64)
-    groups.write_zarr_table(new, lookup)
+    groups.write_zarr_table(new, lookup, rows=1 << 16)  # each block reads a few
     groups.mark_zarr_group(home / "lookup", {})
     work.store.replace(home / "lookup" / f"{threshold:g}", new)
     return int(lookup.max()), len(lookup) - 1

@@ -23,7 +23,7 @@ from ffnflow.settings.jobs import TrainJob
 from ffnflow.stages.checkpoint_folders import choose_folder, lock_training
 from ffnflow.stages.held_out import read_held_out
 from ffnflow.stages.runner import Machine
-from ffnflow.tasks.create import create_task, task_hooks
+from ffnflow.tasks.create import create_scoring_task, create_task, task_hooks
 from ffnflow.training.devices import claim_device
 from ffnflow.training.examples import Examples, Records
 from ffnflow.training.hooks.validation import Validation
@@ -74,7 +74,7 @@ def train_model(job: TrainJob, machine: Machine) -> None:
         session, hooks = Session(task, run, folder, planned_steps, team), task_hooks(run, folder)
         if every := run.records.validation_steps:
             patches = read_held_out(files.held_out, normalisation, run.model.membrane)["validation"]
-            path, twin = folder / layout.VALIDATION_CURVE, create_task(run)
+            path, twin = folder / layout.VALIDATION_CURVE, create_scoring_task(run)
             hooks.append(Validation(path, every, twin, patches, session.backend, session.slots))
         log.info(
             f"Training {job.label} in {folder}. Workers: {run.workers} ({device}). "
@@ -124,6 +124,8 @@ def _identity(
         {
             **dict.fromkeys(("steps", "records", "init_from", "segmentation"), True),
             "model": {"adaptive_norm"},
+            # An FFN's follows the device unless it is given, so a run must outlast a change of it.
+            "optimizer": {"precision"} if job.run.task == "ffn" else set(),
             "backend": _OF_SPEED if asynchronous else True,
         }
     )

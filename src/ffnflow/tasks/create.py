@@ -24,5 +24,13 @@ def create_task(run: Run, seed: int = 0) -> Task:
     return AdversarialTask(run, seed) if run.loss.adversary else FfnTask(run)
 
 
+def create_scoring_task(run: Run) -> Task:
+    """An FFN is scored as it segments: in float32, where nothing overflows."""
+    if run.task == "ffn":
+        optimizer = run.optimizer.model_copy(update={"precision": "float32"})
+        run = run.model_copy(update={"optimizer": optimizer})
+    return create_task(run)
+
+
 def task_hooks(run: Run, folder: Path) -> list[Hook]:
     return affinity_hooks(run, folder) if run.task == "affinity" else []

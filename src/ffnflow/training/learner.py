@@ -51,7 +51,8 @@ def check_finite(finite: bool, step: int) -> None:
     if not finite:
         raise UserError(
             f"The loss, a gradient or a weight is not finite at step {step + 1}. The checkpoints "
-            "are intact. Lower optimizer.learning_rate, or check `mean` and `stddev`."
+            "are intact. Lower optimizer.learning_rate, or check `mean` and `stddev`. An FFN on a "
+            "GPU can also go on with `optimizer.precision: float32`."
         )
 
 

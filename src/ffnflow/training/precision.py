@@ -29,13 +29,13 @@ def with_loss_scaling(
     scales = list(map(tf.constant, _FLOAT16_SCALES if precision == "mixed_float16" else [1.0]))
 
     @tf.function(autograph=False, jit_compile=xla)
-    def attempt(scale: tf.Tensor, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
+    def loss_and_gradient(scale: tf.Tensor, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         scaled, *others = learn(scale, *inputs)
         return tf.reduce_all(tf.math.is_finite(scaled)), scaled / scale, *others
 
     def step(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         for scale in scales:
-            finite, *results = attempt(scale, *inputs)
+            finite, *results = loss_and_gradient(scale, *inputs)
             if finite:
                 break
         return results
