@@ -54,6 +54,7 @@ def test_two_ranks_average_outside_the_compiled_step(plain, project):
             True,
         ),
         ({"model": TRACER, "loss": {"name": "patchgan", "adversary": {"update_every": 2}}}, True),
+        ({"model": TRACER, "loss": {"name": "ms_ssim"}}, False),
         ({"model": TRACER, "loss": {"name": "boundary"}}, False),
     ],
 )
@@ -82,5 +83,5 @@ def test_a_run_goes_on_in_another_precision(gpu, project):
 
 
 def test_a_loss_in_numpy_cannot_be_compiled(project):
-    with pytest.raises(UserError, match="xla: the loss boundary needs NumPy"):
+    with pytest.raises(UserError, match="XLA cannot compile the loss boundary"):
         project.set_run(loss__name="boundary", backend__xla=True).plan()

@@ -189,8 +189,8 @@ def _ffn_problems(run: FfnRun) -> Iterator[str]:
             yield f"model.attention_block: {model.attention_block} is not below model.depth."
     if min(output[1:]) < (least := _SMALLEST_OUTPUT.get(loss, 1)):
         yield f"loss.name: {loss} needs an output of {least} or more in y and x, not {output}."
-    if run.backend.xla and run.loss.needs_numpy:
-        yield f"backend.xla: the loss {loss} needs NumPy, which XLA cannot compile. Use false."
+    if run.backend.xla and not run.loss.can_be_compiled:
+        yield f"backend.xla: found true, but XLA cannot compile the loss {loss}. Use false."
     if loss == "ot" and output[0] > 1:
         yield f"loss.name: ot is for 2-D networks such as the tracer, not for {list(output)}."
     if loss == "ot" and not importlib.util.find_spec("ot"):

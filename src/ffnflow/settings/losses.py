@@ -79,9 +79,9 @@ class LossSettings(Settings):
     """Required by the `adversarial` and `patchgan` losses."""
 
     @property
-    def needs_numpy(self) -> bool:
-        """Then XLA cannot compile it."""
-        return self.name in ("boundary", "ot")
+    def can_be_compiled(self) -> bool:
+        """Two losses call NumPy, and MS-SSIM has branches of different shapes."""
+        return self.name not in ("boundary", "ot", "ms_ssim")
 
     @model_validator(mode="after")
     def _adversary_fits(self) -> Self:

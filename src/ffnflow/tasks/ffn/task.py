@@ -25,7 +25,7 @@ def _step_style(run: FfnRun) -> tuple[Precision, bool]:
     """The precision, and whether XLA compiles. A user's own network may bear neither."""
     is_built_in, xla = isinstance(run.model, BuiltInNetwork), run.backend.xla
     if xla is None:
-        xla = is_built_in and devices.has_gpu() and not run.loss.needs_numpy
+        xla = is_built_in and devices.has_gpu() and run.loss.can_be_compiled
     usual: Precision = "mixed_float16" if is_built_in and devices.has_tensor_cores() else "float32"
     return run.optimizer.precision or usual, xla
 
