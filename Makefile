@@ -3,10 +3,11 @@ PYTHON ?= python3.11
 EXTRAS ?= horovod
 BIN := .venv/bin
 
-.PHONY: setup demo test lint format reference
+.PHONY: setup demo test bench lint format reference
 
 setup: $(BIN)/uv
 	$(BIN)/uv sync --inexact --compile-bytecode $(addprefix --extra ,$(EXTRAS))
+	$(BIN)/python -m compileall -q src
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -17,6 +18,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# `make bench VOLUME=data/fib25/training_sample2.h5` repeats the first table of docs/speed.md.
+bench: setup
+	$(BIN)/python benchmarks/bench.py $(addprefix --volume=,$(VOLUME))
 
 lint: setup
 	$(BIN)/ruff check .
