@@ -1,6 +1,7 @@
 """A tiny project, and ways to run it."""
 
 import contextlib
+import copy
 import importlib
 import itertools
 import json
@@ -197,6 +198,14 @@ class Project:
 
     def json(self, name, run="tiny"):
         return json.loads(self.path(name, run).read_text())
+
+    def summary(self):
+        return json.loads((self.folder / "results/summary.json").read_text())["runs"]
+
+    def copied_to(self, folder):
+        project = copy.deepcopy(self)
+        project.folder = shutil.copytree(self.folder, folder)
+        return project
 
     def checkpoints(self, run="tiny"):
         return Checkpoints(self.folder / self.json("training.json", run)["folder"])

@@ -1,9 +1,7 @@
 """Affinity runs from a config to a scored segmentation."""
 
 import copy
-import json
 import re
-import shutil
 
 import h5py
 import numpy as np
@@ -217,18 +215,12 @@ def _finished(tmp_path_factory, neurites):
 
 @pytest.fixture
 def finished(_finished, tmp_path):
-    project = copy.deepcopy(_finished)
-    project.folder = shutil.copytree(project.folder, tmp_path / "copy")
-    return project
-
-
-def summary(project):
-    return json.loads((project.folder / "results/summary.json").read_text())["runs"]["tiny"]
+    return _finished.copied_to(tmp_path / "copy")
 
 
 def test_the_threshold_is_chosen_on_validation_and_saved_with_the_model(finished, neurites):
     figures, curves = (
-        summary(finished),
+        finished.summary()["tiny"],
         pd.read_csv(finished.folder / "results/tables/thresholds.csv"),
     )
     scores, threshold = (
@@ -244,18 +236,20 @@ def test_the_threshold_is_chosen_on_validation_and_saved_with_the_model(finished
 
 def test_the_report_shows_scores_thresholds_and_slices(finished):
     with browse(finished.folder / "results/report.html") as page:
-        assert f"VOI is {summary(finished)['validation']['voi']:.2f}" in page.inner_text(".good")
+        assert f"VOI is {finished.summary()['tiny']['validation']['voi']:.2f}" in page.inner_text(
+            ".good"
+        )
         assert page.get_by_alt_text("against the threshold").count() == 1
         assert page.locator(".gallery.slices img").count() == 2 * 4 * 3
 
 
 def test_a_new_threshold_reruns_no_network(_finished, finished, monkeypatch):
-    before = summary(finished)["validation"]
+    before = finished.summary()["tiny"]["validation"]
     plan = copy.deepcopy(_finished).set(segmentation__threshold=0.99).command("run", "-n")
     assert planned_rules(plan) == {"evaluate_model", "write_report"}
     monkeypatch.setattr(affinity_segmenter, "Predictor", None)
     finished.set(segmentation__threshold=0.99).do("evaluate_model", "write_report")
-    assert summary(finished)["validation"]["voi_split"] > before["voi_split"]
+    assert finished.summary()["tiny"]["validation"]["voi_split"] > before["voi_split"]
     assert read_card(finished.path("model")).segmentation.threshold == 0.99
     with pytest.raises(TypeError, match="not callable"):
         finished.set(segmentation__seed_radius=5).do("evaluate_model")
@@ -272,7 +266,10 @@ def test_segment_applies_the_model_and_keeps_its_fragments(finished, neurites, m
         model, source, output.with_name("mutex.h5"), {"method": "mutex"}, None, Machine(Comm(), 1)
     )
     mutex = score(f"{neurites}:labels", str(output.with_name("mutex.h5")), "segment")
-    assert mutex["voi_split"] + mutex["voi_merge"] < 0.8 * summary(finished)["test"]["baseline_voi"]
+    assert (
+        mutex["voi_split"] + mutex["voi_merge"]
+        < 0.8 * finished.summary()["tiny"]["test"]["baseline_voi"]
+    )
     monkeypatch.setattr(affinity_segmenter, "Predictor", None)
     segmenting.segment(model, source, output, {"threshold": 1}, None, Machine(Comm(), 1))
     group = zarr.open_group(output, mode="r")

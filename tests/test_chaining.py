@@ -1,7 +1,6 @@
 """One workflow in which a mask run predicts, and an FFN reads its predictions."""
 
 import copy
-import json
 
 import h5py
 import numpy as np
@@ -59,7 +58,7 @@ def test_a_volume_of_role_predict_gets_its_classes(finished, tissue):
 
 
 def test_the_report_shows_both_tasks(finished):
-    runs = json.loads((finished.folder / "results/summary.json").read_text())["runs"]
+    runs = finished.summary()
     assert runs["tissue"]["task"] == "mask" and "f1" in runs["tiny"]["validation"]
     with browse(finished.folder / "results/report.html") as page:
         cells = page.locator("table.classes td:nth-child(2)").all_inner_texts()

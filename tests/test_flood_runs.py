@@ -1,9 +1,7 @@
 """An FFN that segments: in the workflow, in the report, and by `ffnflow segment`."""
 
 import copy
-import json
 import logging
-import shutil
 
 import h5py
 import numpy as np
@@ -48,13 +46,7 @@ def _finished(tmp_path_factory, neurites):
 
 @pytest.fixture
 def finished(_finished, tmp_path):
-    project = copy.deepcopy(_finished)
-    project.folder = shutil.copytree(project.folder, tmp_path / "copy")
-    return project
-
-
-def summary(project):
-    return json.loads((project.folder / "results/summary.json").read_text())["runs"]["tiny"]
+    return _finished.copied_to(tmp_path / "copy")
 
 
 def table(project, name):
@@ -70,7 +62,7 @@ def apply(project, neurites, name="out.h5", volume=(), **changes):
 
 
 def test_the_best_candidate_is_saved_and_scored(finished, neurites):
-    figures, tried = summary(finished), table(finished, "candidates")
+    figures, tried = finished.summary()["tiny"], table(finished, "candidates")
     scores, saved = figures["validation"], read_card(finished.path("model")).segmentation
     assert tried.coverage[0] == 0 and scores["voi"] == pytest.approx(tried.voi[1:].min())
     assert (saved.move_threshold, saved.min_segment_size) == (0.6, 30)
@@ -84,7 +76,7 @@ def test_the_best_candidate_is_saved_and_scored(finished, neurites):
 def test_the_report_compares_both_routes_and_shows_their_mistakes(finished, neurites):
     with browse(finished.folder / "results/report.html") as page:
         compared = page.locator(".comparison").first
-        assert f"{summary(finished)['validation']['voi']:.3f}" in compared.inner_text()
+        assert f"{finished.summary()['tiny']['validation']['voi']:.3f}" in compared.inner_text()
         assert compared.locator("td", has_text="rival").count() == 3
         assert compared.get_by_alt_text("Accuracy against cost").count() == 1
         assert page.locator(".mistakes.split").first.locator("figure").count() > 0
@@ -106,7 +98,7 @@ def test_fewer_candidates_rerun_neither_training_nor_network(_finished, finished
 
 def test_an_empty_segmentation_is_reported_with_what_each_filter_dropped(finished):
     finished.set_run(segmentation={"evaluate": True, **CANDIDATES[0]}).do(*FINISH)
-    assert summary(finished)["validation"]["coverage"] == 0
+    assert finished.summary()["tiny"]["validation"]["coverage"] == 0
     with browse(finished.folder / "results/report.html") as page:
         text = page.locator(".verdict", has_text="The segmentation is empty").inner_text()
     assert "grew less than min_segment_size" in text and " 0 grew less" not in text
@@ -126,7 +118,7 @@ def test_skeletons_alone_choose_and_score(finished, neurites):
     (finished.folder / "traced.nml").write_text(f"<things>{things}</things>")
     finished.set(volumes__1__labels=None, volumes__1__skeletons="traced.nml")
     finished.do(*PREPARE, *FINISH)
-    figures = summary(finished)
+    figures = finished.summary()["tiny"]
     assert not {"voi", "f1"} & figures["validation"].keys() and figures["test"]["voi"] > 0
     best = table(finished, "candidates").run_length_nm.max()
     assert figures["validation"]["run_length_nm"] == pytest.approx(best) and best > 0

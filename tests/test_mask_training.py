@@ -1,7 +1,6 @@
 """Mask runs in the one loop: settings, learning, scores, and the original flags."""
 
 import contextlib
-import json
 
 import h5py
 import numpy as np
@@ -40,7 +39,7 @@ def test_what_cannot_work_is_refused_in_the_plan(masks, changes, message):
 
 def summary_of(project, run="tiny"):
     project.do(*PREPARE, "train_model", "evaluate_model", "write_report")
-    return json.loads((project.folder / "results/summary.json").read_text())["runs"][run]
+    return project.summary()[run]
 
 
 @pytest.mark.parametrize(

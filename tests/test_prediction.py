@@ -126,12 +126,12 @@ def test_too_little_context_leaves_seams(flat):
 
 def test_two_ranks_go_on_from_a_killed_job_and_equal_one_pass(flat):
     command = ["predict", "model", "em.h5", "out.zarr", "--tile=1,4,4", "--probabilities"]
-    unfinished = layout.unfinished(flat / "out.zarr")
+    unfinished, journals = layout.unfinished(flat / "out.zarr"), "*/journals/tiles/done-*"
     with subprocess.Popen([BIN / "ffnflow", *command], cwd=flat) as job:
-        wait_for(lambda: any(f.stat().st_size for f in unfinished.glob("done-*")), "a tile", job)
+        wait_for(lambda: any(f.stat().st_size for f in unfinished.glob(journals)), "a tile", job)
         os.kill(job.pid, signal.SIGKILL)
     assert not (flat / "out.zarr").exists()
-    [journal] = unfinished.glob("done-*")
+    [journal] = unfinished.glob(journals)
     left = 7 * 8 * 10 - journal.stat().st_size // 8
     journal.write_bytes(journal.read_bytes() + b"\1\0\0")  # a torn entry
     assert f"{left} of 560 tiles" in ffnflow(*command, cwd=flat, ranks=2)
@@ -147,6 +147,12 @@ def test_the_tiles_of_another_model_are_not_kept(flat):
     random_model(flat, FLAT, seed=1)
     found = call(flat, tile=(1, 8, 12))["probabilities"][:]
     np.testing.assert_allclose(found, in_one_pass(flat), atol=1e-5)
+
+
+def test_a_run_with_a_mistyped_setting_costs_no_tile(flat):
+    for stop, tile, left in ((33, (1, 8, 12), 79), (1, (1, 8, 8), 139), (0, (1, 8, 12), 79)):
+        with pytest.raises(InterruptedRun, match=f" {left} tiles to go"):
+            call(flat, stop=StopAfter(stop), tile=tile)
 
 
 def test_a_finished_prediction_is_made_again_only_if_something_has_changed(flat):

@@ -1,6 +1,5 @@
 """The shipped profile on a real SLURM: two nodes on loopback, with two fake GPUs each."""
 
-import json
 import os
 import re
 import shutil
@@ -114,7 +113,7 @@ def test_the_whole_workflow_with_the_profile_as_shipped(project, slurm):
     with slurm.snakemake(checkout(project)) as snakemake:
         assert snakemake.wait(1200) == 0
 
-    summary = json.loads((project.folder / "results/summary.json").read_text())["runs"]
+    summary = project.summary()
     assert [summary[name]["backend"] for name in ("w1", "w2", "w4")] == [
         "single",
         "horovod",
@@ -153,7 +152,7 @@ def test_masks_and_affinities_on_two_ranks(project, tissue, slurm):
     prepared(project.set_run("tissue", sampling__volumes=["painted"]))
     with slurm.snakemake(project, *QUICK_POLLS) as snakemake:
         assert snakemake.wait(900) == 0
-    summary = json.loads((project.folder / "results/summary.json").read_text())["runs"]
+    summary = project.summary()
     assert summary["tissue"]["backend"] == summary["tiny"]["backend"] == "horovod"
     assert summary["tiny"]["validation"]["coverage"] == 1
     [job] = slurm.jobs(project, "predict_volume")

@@ -1,6 +1,5 @@
 """The wheel, installed by itself outside the checkout, where there is no compiler or Horovod."""
 
-import json
 import os
 import shutil
 import sys
@@ -21,7 +20,7 @@ def test_two_workers_reach_a_report(project, neurites, tmp_path):
         row.update(image=f"{name}:raw", labels=f"{name}:labels")
     command = [environment / "bin/ffnflow", "run", project.set_run(workers=2).write()]
     said = run(*command, cwd=project.folder, env=os.environ | {"PATH": os.defpath})
-    summary = json.loads((project.folder / "results/summary.json").read_text())["runs"]["tiny"]
+    summary = project.summary()["tiny"]
     assert (summary["workers"], summary["backend"]) == (2, "mpi") and "Backend: mpi" in said
     report = (project.folder / "results/report.html").read_text()
     assert "&lt;script&gt;.h5" in report and not (project.folder / "hacked").exists()

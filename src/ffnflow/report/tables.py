@@ -47,6 +47,11 @@ def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
 def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
     roles = [(run, role, result) for run in runs for role, result in run.roles.items()]
     masks = [(run, role) for run, role, _ in roles if run.task == "mask"]
+
+    def listed(key: str) -> Iterator[dict[str, Any]]:
+        for run, role, result in roles:
+            yield from ({"run": run.name, "role": role, **row} for row in result.get(key, ()))
+
     return {
         "runs": _table(
             {
@@ -112,15 +117,7 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
             if run.manifest
             for c, voxels in run.manifest.available.items()
         ),
-        "thresholds": _table(
-            (
-                {"run": run.name, "role": role, **row}
-                for run, role, result in roles
-                for row in result.get("curve", ())
-            ),
-            "run",
-            "threshold",
-        ),
+        "thresholds": _table(listed("curve"), "run", "threshold"),
         "candidates": _table(
             (
                 {"run": run.name, "step": row["step"], "settings": _as_text(trial["settings"])}
@@ -133,15 +130,7 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
             "run",
             "settings",
         ),
-        "object_sizes": _table(
-            (
-                {"run": run.name, "role": role, **row}
-                for run, role, result in roles
-                for row in result.get("sizes", ())
-            ),
-            "run",
-            "least_voxels",
-        ),
+        "object_sizes": _table(listed("sizes"), "run", "least_voxels"),
         "mistakes": _table(
             (
                 {"run": run.name, "role": role, "kind": one["kind"], "bits": one["bits"]}

@@ -148,7 +148,8 @@ class PredictJob(Job):
     settings: PredictionSettings = PredictionSettings()
 
     def saved_work(self) -> Iterable[Path]:
-        return layout.unfinished(layout.prediction(self.label)).glob(layout.JOURNALS)
+        folder = layout.unfinished(layout.prediction(self.label).resolve())
+        return folder.glob(f"*/journals/tiles/{layout.JOURNALS}")
 
 
 class BlockJob(Job):

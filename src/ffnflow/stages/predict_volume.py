@@ -10,7 +10,6 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Box, negate, show
 from ffnflow.io.documents import Arrays
 from ffnflow.io.groups import placement
-from ffnflow.io.journal import Journal
 from ffnflow.io.models import MaskCard, check_trusted, read_card, read_weights, weights_digest
 from ffnflow.io.predictions import CLASSES, PREDICTION, PROBABILITIES, GrowingPrediction
 from ffnflow.io.references import location, version_of
@@ -59,7 +58,7 @@ def predict(
     }
     attributes = placement(image.volume, image.box, image.voxel_size)
     growing = GrowingPrediction(output, image.box.shape, tiles.size, channels, attributes, identity)
-    if comm.ask_chief(growing.is_finished):
+    if comm.ask_chief(lambda: growing.store.is_whole):
         log.info(f"{output} already holds this prediction. Delete it to predict it again.")
         return
 
@@ -72,7 +71,7 @@ def predict(
         comm.ask_chief(growing.start)
         growing.open()
         log.info(f"Predicting in tiles of {show(tiles.size)}.")
-        work_through(write, len(tiles), "tiles", Journal(layout.unfinished(output)), machine)
+        work_through(write, len(tiles), "tiles", growing.store.journal("tiles"), machine)
         comm.ask_chief(PREDICTION.check_output, output, image_file)  # days may have passed
         comm.ask_chief(growing.finish)
     log.info(f"Wrote {output}.")
