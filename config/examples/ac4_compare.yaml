@@ -7,20 +7,17 @@ volumes:
 runs:
   flood:
     task: ffn
-    steps: 8000
-    batch_size: 3
-    workers: 2
-    model: {network: multiscale, fov: [7, 49, 49], deltas: [2, 12, 12]}
-    loss: {object_weight: 1.8}
-    sampling: {policy: max_pred_moves, max_passes: 6, move_threshold: 0.7}
-    optimizer: {learning_rate: 1.5e-3, average_decay: 0.998}
+    steps: 7000
+    batch_size: 6
+    model: {network: multiscale, fov: [3, 49, 49], deltas: [1, 12, 12]}
+    sampling: {policy: max_pred_moves, max_passes: 4, move_threshold: 0.8}
+    optimizer: {learning_rate: 1.0e-3, average_decay: 0.998}
     records: {keep_recent: 1}
     segmentation: {evaluate: true, split_bias: false}
   affinities:
     task: affinity
-    steps: 2500
-    batch_size: 1
-    workers: 2
+    steps: 1000
+    batch_size: 2
     model:
       features: 8
       growth: 2
