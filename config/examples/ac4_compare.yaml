@@ -13,7 +13,7 @@ runs:
     sampling: {policy: max_pred_moves, max_passes: 4, move_threshold: 0.8}
     optimizer: {learning_rate: 1.0e-3, average_decay: 0.998}
     records: {keep_recent: 1}
-    segmentation: {evaluate: true, split_bias: false}
+    segmentation: {evaluate: true, split_bias: false, move_threshold: 0.87}
   affinities:
     task: affinity
     steps: 1000
