@@ -1,6 +1,7 @@
 """What surrounds every stage: the MPI world, signals, logging, and how a failure ends."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -87,9 +88,10 @@ def run_job(job: Job, machine: Machine) -> None:
 
 def import_tensorflow() -> None:
     """Import it without the notices that it prints whatever its log level."""
-    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
+    if "tensorflow" in sys.modules or os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
         return
     saved = os.dup(2)
+    gc.disable()  # its objects live for good, and searching them for garbage takes two seconds
     with open(os.devnull, "w") as silence:
         os.dup2(silence.fileno(), 2)
         try:
@@ -97,6 +99,8 @@ def import_tensorflow() -> None:
         finally:
             os.dup2(saved, 2)
             os.close(saved)
+            gc.freeze()
+            gc.enable()
 
 
 @contextmanager
