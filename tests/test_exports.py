@@ -150,6 +150,8 @@ def test_neuroglancer_draws_an_image_an_export_and_the_truth(neurites, tmp_path)
     run(f"{neurites}:labels", tmp_path / "neurons", format="precomputed", kind="labels", meshes=[])
     command = [BIN / "ffnflow", "view", "em.h5:raw", "neurons", "--truth=em.h5:labels"]
     options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
+    # Tests that a script started in the background ignore Ctrl-C, and so would the viewer.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*command, "--no-browser"], **options) as server, chromium() as page:
         try:
             address, answered = server.stdout.readline().split()[1], []
