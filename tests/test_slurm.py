@@ -310,6 +310,35 @@ def test_blocks_on_several_jobs_outlast_a_kill(project, neurites, slurm):
         assert ("TresPerNode" in job) == ("segment_blocks" in job["Comment"])
 
 
+JOIN_AND_DIE = """
+import os, signal, time
+from ffnflow.comm import connect
+time.sleep(os.environ["SLURM_PROCID"] == "0")  # in stale memory, a late rank loses messages
+comm = connect()
+print("joined", flush=True)
+comm.barrier()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_users_job_starts_mpi_again_after_a_kill_and_a_requeue(project, slurm):
+    (project.folder / "job.py").write_text(JOIN_AND_DIE)
+    launch = f"srun --mpi=pmi2 --kill-on-bad-exit=1 --output=rank%t {BIN}/python job.py"
+    options = ["--parsable", "--requeue", "--nodes=1", "--ntasks=2", "--open-mode=append"]
+    job = slurm("sbatch", *options, f"--wrap={launch}", cwd=project.folder).strip()
+
+    def reach(state):
+        wait_for(lambda: slurm.jobs(project)[0]["JobState"] == state, state)
+
+    reach("FAILED")
+    slurm("scontrol", "requeue", job)
+    reach("PENDING")
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")
+    reach("FAILED")
+    said = (project.folder / "rank0").read_text()
+    assert said.count("joined") == 2, said
+
+
 def test_the_doctor_in_a_job(project, slurm):
     said = slurm("ffnflow", "doctor", "--profile=slurm", cwd=checkout(project).folder, status=2)
     assert re.findall(r"^ok +(\w+)", said, re.MULTILINE) == ["TensorFlow", "MPI", "Horovod"]

@@ -1,9 +1,11 @@
 """Collective operations, for one process or for MPI ranks. Only this module imports mpi4py."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -139,12 +141,21 @@ class MpiComm(Comm):
         sys.exit(status)  # MPI only promises to try
 
 
+def _unlink_shared_memory() -> None:
+    """MPICH names it after the SLURM job and step, and removes it only at a clean end. After a
+    kill and a requeue, MPI would crash on what was left. Ranks that have mapped it keep it."""
+    mapped = Path("/proc/self/maps").read_bytes() if sys.platform == "linux" else b""
+    for name in re.findall(rb"/dev/shm/mpich_shm_\w+$", mapped, re.MULTILINE):
+        Path(name.decode()).unlink(missing_ok=True)  # the machine's other ranks do the same
+
+
 def connect() -> Comm:
     """Join the launcher's MPI world. A lone process does not start MPI."""
     launched = next((int(os.environ[key]) for key in _LAUNCHER_SIZES if key in os.environ), None)
     if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
         return Comm()
-    comm = MpiComm()
+    comm = MpiComm()  # collective, so every rank has mapped its machine's shared memory
+    _unlink_shared_memory()
     if launched is not None and comm.size != launched:
         raise UserError(
             f"The launcher started {launched} processes, but MPI sees a world of {comm.size}, so "
