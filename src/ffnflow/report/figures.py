@@ -90,7 +90,8 @@ def threshold_curves(run: RunResult) -> str:
 def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
     """For runs that segmented the same volumes."""
     figure = Figure((10.5, 3.3), layout="constrained")
-    of_training, of_inference, of_sizes = figure.subplots(1, 3)
+    has_sizes = any(run.roles[role]["sizes"] for run in runs)  # skeletons alone give none
+    of_training, of_inference, *of_sizes = figure.subplots(1, 3 if has_sizes else 2)
     kind, handles = VOI if VOI.key in runs[0].scores(role) else RUN_LENGTH, []
     for number, run in enumerate(runs):
         result, style = run.roles[role], {"color": f"C{number % 10}", "clip_on": False}
@@ -100,8 +101,8 @@ def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
             of_training.plot(run.training.seconds * run.training.run.workers / 60, score, **style)
         cost = 1e6 * counts["inference_seconds"] / counts["inference_voxels"]
         handles += of_inference.plot(cost, score, **style)
-        sizes = pd.DataFrame(result["sizes"], columns=["least_voxels", "recall"])
-        of_sizes.plot([f"{size:,}" for size in sizes.least_voxels], sizes.recall, **style)
+        if recalls := {f"{row['least_voxels']:,}": row["recall"] for row in result["sizes"]}:
+            of_sizes[0].plot(list(recalls), list(recalls.values()), **style)
     top = 1.15 * of_inference.dataLim.y1 or 1
     for axes, title, unit in (
         (of_training, "training", "minutes × workers"),
@@ -109,8 +110,9 @@ def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
     ):
         right = 1.15 * max(axes.dataLim.x1, 0) or 1
         axes.set(title=f"{kind.name} and {title}", xlabel=unit, xlim=(0, right), ylim=(0, top))
-    of_sizes.set(title="Recall by object size", xlabel="voxels, at least", ylim=(0, 1))
-    of_sizes.tick_params("x", labelsize="small")
+    for axes in of_sizes:
+        axes.set(title="Recall by object size", xlabel="voxels, at least", ylim=(0, 1))
+        axes.tick_params("x", labelsize="small")
     names = [run.name for run in runs]
     figure.legend(handles, names, loc="outside upper center", ncols=6, frameon=False)
     return _render(figure)
