@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -91,18 +92,17 @@ def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
     """For runs that segmented the same volumes."""
     figure = Figure((10.5, 3.3), layout="constrained")
     has_sizes = any(run.roles[role]["sizes"] for run in runs)  # skeletons alone give none
-    of_training, of_inference, *of_sizes = figure.subplots(1, 3 if has_sizes else 2)
+    of_training, of_inference = figure.subplots(1, 3 if has_sizes else 2)[:2]
+    if has_sizes:
+        _draw_recall(figure.axes[2], runs, role)
     kind, handles = VOI if VOI.key in runs[0].scores(role) else RUN_LENGTH, []
     for number, run in enumerate(runs):
-        result, style = run.roles[role], {"color": f"C{number % 10}", "clip_on": False}
-        style["marker"] = "o" if run.task == "ffn" else "s"
+        result, style = run.roles[role], _style(number, run)
         score, counts = result["scores"].get(kind.key, np.nan), result["counts"]
         if run.training.steps:  # what an adopted model cost is unknown
             of_training.plot(run.training.seconds * run.training.run.workers / 60, score, **style)
         cost = 1e6 * counts["inference_seconds"] / counts["inference_voxels"]
         handles += of_inference.plot(cost, score, **style)
-        if recalls := {f"{row['least_voxels']:,}": row["recall"] for row in result["sizes"]}:
-            of_sizes[0].plot(list(recalls), list(recalls.values()), **style)
     top = 1.15 * of_inference.dataLim.y1 or 1
     for axes, title, unit in (
         (of_training, "training", "minutes × workers"),
@@ -110,12 +110,23 @@ def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
     ):
         right = 1.15 * max(axes.dataLim.x1, 0) or 1
         axes.set(title=f"{kind.name} and {title}", xlabel=unit, xlim=(0, right), ylim=(0, top))
-    for axes in of_sizes:
-        axes.set(title="Recall by object size", xlabel="voxels, at least", ylim=(0, 1))
-        axes.tick_params("x", labelsize="small")
     names = [run.name for run in runs]
     figure.legend(handles, names, loc="outside upper center", ncols=6, frameon=False)
     return _render(figure)
+
+
+def _style(number: int, run: RunResult) -> dict[str, Any]:
+    marker = "o" if run.task == "ffn" else "s"
+    return {"color": f"C{number % 10}", "marker": marker, "clip_on": False}
+
+
+def _draw_recall(axes: Axes, runs: Sequence[RunResult], role: str) -> None:
+    for number, run in enumerate(runs):
+        if rows := run.roles[role]["sizes"]:
+            bounds = [f"{row['least_voxels']:,}" for row in rows]
+            axes.plot(bounds, [row["recall"] for row in rows], **_style(number, run))
+    axes.set(title="Recall by object size", xlabel="voxels, at least", ylim=(0, 1))
+    axes.tick_params("x", labelsize="small")
 
 
 def class_balance(run: RunResult) -> str:
