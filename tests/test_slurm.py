@@ -46,6 +46,15 @@ class Slurm:
             key=lambda job: int(job["JobId"]),
         )
 
+    def state(self, project):
+        """Of the project's first job."""
+        return self.jobs(project)[0]["JobState"]
+
+    def hasten_requeue(self, project, job):
+        """SLURM would wait two minutes before it starts the job again."""
+        wait_for(lambda: self.state(project) == "PENDING", "the requeue")
+        self("scontrol", "update", f"JobId={job}", "StartTime=now+3")
+
     @contextmanager
     def snakemake(self, project, *options):
         """Yields the running process. Its output is in `snakemake.log`."""
@@ -326,15 +335,10 @@ def test_a_users_job_starts_mpi_again_after_a_kill_and_a_requeue(project, slurm)
     launch = f"srun --mpi=pmi2 --kill-on-bad-exit=1 --output=rank%t {BIN}/python job.py"
     options = ["--parsable", "--requeue", "--nodes=1", "--ntasks=2", "--open-mode=append"]
     job = slurm("sbatch", *options, f"--wrap={launch}", cwd=project.folder).strip()
-
-    def reach(state):
-        wait_for(lambda: slurm.jobs(project)[0]["JobState"] == state, state)
-
-    reach("FAILED")
+    wait_for(lambda: slurm.state(project) == "FAILED", "the first kill")
     slurm("scontrol", "requeue", job)
-    reach("PENDING")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")
-    reach("FAILED")
+    slurm.hasten_requeue(project, job)
+    wait_for(lambda: slurm.state(project) == "FAILED", "the second kill")
     said = (project.folder / "rank0").read_text()
     assert said.count("joined") == 2, said
 
@@ -357,15 +361,10 @@ def test_snakemake_as_a_job_carries_on_past_its_time_limit(project, slurm):
     checkout(project).do("compute_partitions")
     script = ["slurm/snakemake.sbatch", "config/config.yaml", "coordinates", *QUICK_POLLS]
     job = slurm("sbatch", "--parsable", *script, cwd=project.folder).strip()
-
-    def state():
-        return slurm.jobs(project)[0]["JobState"]
-
     wait_for(lambda: slurm.jobs(project, "build_coordinates"), "its first job")
     slurm("scancel", "--batch", "--signal=USR1", job)
-    wait_for(lambda: state() == "PENDING", "the requeue")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # SLURM would wait two minutes
-    wait_for(lambda: state() not in ("PENDING", "RUNNING", "COMPLETING"), "its end")
-    assert state() == "COMPLETED", (project.folder / f"slurm-{job}.out").read_text()
+    slurm.hasten_requeue(project, job)
+    wait_for(lambda: slurm.state(project) not in ("PENDING", "RUNNING", "COMPLETING"), "its end")
+    assert slurm.state(project) == "COMPLETED", (project.folder / f"slurm-{job}.out").read_text()
     assert slurm.jobs(project)[0]["Restarts"] == "1"
     assert list(project.folder.glob("results/coordinates/*/manifest.json"))
