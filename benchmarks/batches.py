@@ -17,7 +17,7 @@ from pathlib import Path
 
 import gunpowder as gp
 
-from ffnflow.io.statistics import measure
+from ffnflow.artifacts.statistics import measure
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.settings.yaml_files import read_yaml

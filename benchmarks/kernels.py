@@ -12,11 +12,11 @@ import numpy as np
 from originals import MIN_SIZE, RADIUS, THRESHOLDS
 
 from ffnflow import layout
-from ffnflow.comm import Comm, connect
+from ffnflow.artifacts.partitions import open_partitions
+from ffnflow.artifacts.statistics import VolumeStatistics
+from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.geometry import Box
-from ffnflow.io.partitions import open_partitions
-from ffnflow.io.statistics import VolumeStatistics
-from ffnflow.io.tfrecord import RecordEncoder
+from ffnflow.runtime.comm import Comm, connect
 from ffnflow.sampling.coordinates import Census
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.ffn import FfnRun
@@ -64,9 +64,9 @@ def coordinates(source, output):
 
 def _task(tuned):
     """With random weights, as zeros would make some gradients vanish."""
-    from ffnflow.tasks.ffn.task import FfnTask
+    from ffnflow.tasks.ffn.trainable import FfnTrainable
 
-    task, rng = FfnTask(STANDARD, tuned), np.random.default_rng(0)
+    task, rng = FfnTrainable(STANDARD, tuned), np.random.default_rng(0)
     for variable in task.parts["network"].variables:
         variable.assign(rng.normal(0, 0.025, variable.shape))
     return task
@@ -105,7 +105,7 @@ def gradient_error():
 
 def inference(style):
     from ffnflow.models import weights
-    from ffnflow.models.flood_network import flood_network
+    from ffnflow.tasks.ffn.flood_network import flood_network
 
     arrays, batch = weights.values(_task(False).parts["network"].variables), _batch()
     network = flood_network(STANDARD.model, STANDARD.geometry, arrays, style == "tuned")
@@ -150,9 +150,9 @@ def allreduce():
     """Wall seconds for the standard network's gradient under mpiexec: Horovod's, and mpi4py's."""
     import tensorflow as tf
 
+    from ffnflow.runtime.devices import claim_device
+    from ffnflow.runtime.team import form_team
     from ffnflow.training.backends import horovod_average
-    from ffnflow.training.devices import claim_device
-    from ffnflow.training.team import form_team
 
     claim_device(form_team(comm := connect(), 0), BackendSettings(), threads=1, needs_gpu=False)
     size = _task(False).parts["network"].network.count_params()

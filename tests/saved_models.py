@@ -4,17 +4,17 @@ import numpy as np
 import zarr
 from scipy import ndimage
 
-from ffnflow.comm import Comm
-from ffnflow.io.models import AffinityCard, FfnCard, save_model
+from ffnflow.artifacts.models import AffinityCard, FfnCard, save_model
 from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
-from ffnflow.models.ffn import build_network
+from ffnflow.runtime.comm import Comm
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.segmenting import segment_in_blocks
+from ffnflow.tasks.ffn.network import build_network
 
 
 def edge_finder(folder, **segmentation):

@@ -18,10 +18,10 @@ import numpy as np
 import pytest
 import yaml
 
-from ffnflow.comm import Comm
-from ffnflow.io.checkpoints import Checkpoints
-from ffnflow.io.documents import below
+from ffnflow.artifacts.checkpoints import Checkpoints
+from ffnflow.artifacts.documents import below
 from ffnflow.planning.plan import Plan
+from ffnflow.runtime.comm import Comm
 from ffnflow.settings.config import parse_config
 from ffnflow.stages.runner import Machine
 

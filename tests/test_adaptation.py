@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from support import PREPARE, Project, assert_same_arrays, write_volume
 
+from ffnflow.artifacts.models import read_card, read_weights
 from ffnflow.compat.checkpoint import import_checkpoint
 from ffnflow.errors import UserError
-from ffnflow.io.models import read_card, read_weights
 
 AFTER = ("evaluate_model", "write_report")
 

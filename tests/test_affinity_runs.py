@@ -20,14 +20,14 @@ from support import (
     write_volume,
 )
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.models import read_card
 from ffnflow.errors import UserError
-from ffnflow.io.models import read_card
+from ffnflow.evaluation.score import score
+from ffnflow.runtime.comm import Comm
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.stages import affinity_segmenter, segmenting
 from ffnflow.stages.runner import Machine
-from ffnflow.stages.score import score
 
 ROTATE = {"augment__elastic": {"rotation": [0, 90]}, "model__fov": [12, 28, 28]}
 

@@ -11,14 +11,14 @@ import tensorflow as tf
 from scipy.special import expit
 from support import assert_same_arrays, blobs, write_volume
 
+from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
-from ffnflow.io.statistics import NormalisedVolume, Scale
-from ffnflow.models.affinity_loss import affinity_loss
 from ffnflow.settings.affinity import AffinityLoss, AffinityRun
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.targets.affinities import affinities, affinity_mask, balanced, grow_boundary
+from ffnflow.tasks.affinity.loss import affinity_loss
 from ffnflow.tasks.affinity.stream import AffinityStream
+from ffnflow.tasks.affinity.targets import affinities, affinity_mask, balanced, grow_boundary
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.radam import RAdam
 

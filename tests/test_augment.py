@@ -8,11 +8,11 @@ import pytest
 from scipy import ndimage
 from support import write_volume
 
+from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.augment import grey
 from ffnflow.augment.elastic import source_positions
 from ffnflow.augment.transform import Transform
 from ffnflow.geometry import Box
-from ffnflow.io.statistics import NormalisedVolume, Scale
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.augment import Augment, Blur, Elastic, Intensity, MissingSections, Noise
 from ffnflow.settings.ffn import FfnRun

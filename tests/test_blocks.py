@@ -14,16 +14,14 @@ from support import StopAfter, assert_same_arrays, ffnflow, planned_rules, write
 from test_flooding import GEOMETRY, cells, oracle, voi
 
 from ffnflow import layout
-from ffnflow.comm import Comm
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.models import FfnCard, save_model
+from ffnflow.artifacts.segmentations import read_graph
 from ffnflow.errors import InterruptedRun, UserError
-from ffnflow.geometry import Box
-from ffnflow.io import groups
-from ffnflow.io.models import FfnCard, save_model
-from ffnflow.io.segmentations import read_graph
+from ffnflow.geometry import Box, Tiles
 from ffnflow.models import weights
 from ffnflow.models.batching import Batched
-from ffnflow.models.ffn import build_network
-from ffnflow.models.flood_network import flood_network
+from ffnflow.runtime.comm import Comm
 from ffnflow.segmentation.agglomeration import contacts
 from ffnflow.segmentation.stitching import cut_watershed, join, numbered
 from ffnflow.settings.ffn import FfnRun
@@ -31,7 +29,8 @@ from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages import flood_segmenter, segment_blocks
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.segmenting import segment
-from ffnflow.tiling import Tiles
+from ffnflow.tasks.ffn.flood_network import flood_network
+from ffnflow.tasks.ffn.network import build_network
 
 
 @pytest.fixture

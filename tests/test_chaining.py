@@ -8,9 +8,9 @@ import pytest
 import zarr
 from support import TINY_UNET, Project, browse, planned_rules
 
+from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
-from ffnflow.io.statistics import VolumeStatistics
 
 
 def chained(project, tissue):

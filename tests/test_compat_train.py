@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from support import ROOT, assert_same_arrays, ffnflow, write_volume
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.checkpoints import Checkpoints
+from ffnflow.artifacts.documents import below
+from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.compat import train
 from ffnflow.compat.train_flags import TrainFlags
 from ffnflow.compat.train_mask import MaskFlags
 from ffnflow.errors import UserError
-from ffnflow.io.checkpoints import Checkpoints
-from ffnflow.io.documents import below
-from ffnflow.io.tfrecord import RecordEncoder
+from ffnflow.runtime.comm import Comm
 from ffnflow.stages.runner import Machine
 
 NUMBER = r"[\d.e-]+"

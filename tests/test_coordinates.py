@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from support import blobs, ffnflow, write_volume
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.partitions import open_partitions
+from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.errors import UserError
-from ffnflow.io.partitions import open_partitions
-from ffnflow.io.tfrecord import RecordEncoder
+from ffnflow.runtime.comm import Comm
 from ffnflow.sampling.coordinates import Census
 from ffnflow.sampling.permutation import permute
 from ffnflow.training.records import ShardedRecords, read_shard

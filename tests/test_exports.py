@@ -14,15 +14,15 @@ from PIL import Image
 from scipy import sparse
 from support import BIN, StopAfter, blobs, chromium, ffnflow, wait_for, write_volume
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.segmentations import write_segmentation
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.export import pyramids, webknossos
-from ffnflow.io.segmentations import write_segmentation
-from ffnflow.io.volumes import open_volume
+from ffnflow.export.exporting import export
+from ffnflow.runtime.comm import Comm
 from ffnflow.segmentation.agglomeration import agglomerate, lookup_table
 from ffnflow.settings.exports import ExportSettings
-from ffnflow.stages.exporting import export
 from ffnflow.stages.runner import Machine
+from ffnflow.volumes.volume import open_volume
 
 SHAPE, SIZE, ORIGIN = (9, 70, 300), (30, 6, 6), (2, 11, 5)
 

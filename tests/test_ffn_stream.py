@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from support import assert_same_arrays, write_volume
 
+from ffnflow.artifacts.statistics import measure
 from ffnflow.geometry import FfnGeometry
-from ffnflow.io.statistics import measure
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import count_patch, patch_scores
 from ffnflow.sampling.moves import best_of_faces, grid_offsets

@@ -10,15 +10,15 @@ import pytest
 from saved_models import region_grower
 from support import PREPARE, TINY_AFFINITY, Project, browse, ffnflow, planned_rules, write_volume
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.models import read_card
+from ffnflow.artifacts.segmentations import read_graph
 from ffnflow.errors import UserError
-from ffnflow.io.models import read_card
-from ffnflow.io.segmentations import read_graph
+from ffnflow.evaluation.score import score
 from ffnflow.metrics.skeletons import skeletonise
+from ffnflow.runtime.comm import Comm
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages import flood_segmenter
 from ffnflow.stages.runner import Machine
-from ffnflow.stages.score import score
 from ffnflow.stages.segmenting import segment
 
 FINISH = ("evaluate_model", "write_report")

@@ -15,17 +15,17 @@ from cloudvolume import CloudVolume
 from PIL import Image
 from support import PREPARE, Project, assert_same_arrays, planned_rules, write_volume
 
+from ffnflow.artifacts.models import read_card
+from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
-from ffnflow.io.labelled import LabelledVolume, check_labels
-from ffnflow.io.models import read_card
-from ffnflow.io.statistics import VolumeStatistics
-from ffnflow.io.volumes import open_volume
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.image import as_learnt
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords
+from ffnflow.volumes.labelled import LabelledVolume, check_labels
+from ffnflow.volumes.volume import open_volume
 
 SIZE = (30, 6, 8)
 VOXELS = np.random.default_rng(0).integers(256, size=(12, 8, 10), dtype=np.uint8)

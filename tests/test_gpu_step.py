@@ -5,10 +5,10 @@ import pytest
 from support import Project, assert_same_arrays
 
 from ffnflow.errors import UserError
+from ffnflow.runtime import devices
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.tasks.create import create_task
 from ffnflow.tasks.ffn.stream import Batch
-from ffnflow.training import devices
 
 SGD = {"name": "sgd", "learning_rate": 0.5}
 TRACER = {"network": "tracer", "fov": [1, 17, 19], "deltas": [0, 2, 2], "depth": 2, "features": 8}

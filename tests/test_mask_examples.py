@@ -10,8 +10,8 @@ import pytest
 from scipy import ndimage
 from support import PREPARE, blobs, write_volume
 
+from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.errors import UserError
-from ffnflow.io.statistics import NormalisedVolume, Scale
 from ffnflow.sampling.classes import near_mask
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.volumes import VolumeSource

@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 from scipy.special import expit, log_softmax, softmax
 
-from ffnflow.models.class_losses import class_loss
 from ffnflow.models.dense import build_networks
-from ffnflow.models.mask import class_probabilities, classes_of
 from ffnflow.models.unet import UNetBuilder
 from ffnflow.settings.mask import MaskLoss
 from ffnflow.settings.mask_networks import CLASSIFIERS, PatchClassifier, UNet
 from ffnflow.settings.unets import PRESETS
+from ffnflow.tasks.mask.losses import class_loss
+from ffnflow.tasks.mask.outputs import class_probabilities, classes_of
 
 
 def keras_output(layout, size):

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from support import PREPARE, ROOT, Project, assert_same_arrays, ffnflow, write_volume
 
+from ffnflow.artifacts.models import read_card
+from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.compat.train_mask import MaskFlags
 from ffnflow.errors import UserError
-from ffnflow.io.models import read_card
-from ffnflow.io.tfrecord import RecordEncoder
-from ffnflow.io.volumes import open_volume
 from ffnflow.metrics.classes import class_scores, count_confusion
 from ffnflow.settings.yaml_files import read_yaml
+from ffnflow.volumes.volume import open_volume
 
 
 @pytest.mark.parametrize(

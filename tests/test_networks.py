@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from support import ROOT, assert_same_arrays, write_volume
 
+from ffnflow.artifacts.models import read_weights
 from ffnflow.errors import UserError
-from ffnflow.io.models import read_weights
-from ffnflow.models.spectral import spectrally_normalised
 from ffnflow.models.weights import values
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.tasks.create import create_task
+from ffnflow.tasks.ffn.spectral import spectrally_normalised
 from ffnflow.tasks.ffn.stream import Batch
 
 
@@ -117,7 +117,7 @@ def test_the_membrane_map_is_a_second_channel_with_its_own_scale(project, neurit
     project.set_run(model__membrane=True).train().do("evaluate_model")
     assert read_weights(project.path("model"))["conv0_a/kernel"].shape[-2] == 3
 
-    from ffnflow.io.statistics import VolumeStatistics
+    from ffnflow.artifacts.statistics import VolumeStatistics
 
     a, b = (
         VolumeStatistics.read(project.folder / f"results/volumes/{name}.json").open()

@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ffnflow.artifacts.checkpoints import model_weights
 from ffnflow.errors import UserError
-from ffnflow.io.checkpoints import model_weights
 from ffnflow.settings.training import OptimizerSettings, ScheduleSettings
 from ffnflow.training.learner import Learner
 from ffnflow.training.schedule import Schedule
-from ffnflow.training.task import Part
+from ffnflow.training.trainable import Part
 
 GRADIENTS = np.float32(
     [[3, -4, 0.5], [1, 2, -0.25], [-2, 0.1, 1]]

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 from support import BIN, PREPARE, ROOT, Project, assert_same_arrays, wait_for
 
-from ffnflow.io.checkpoints import Checkpoints
+from ffnflow.artifacts.checkpoints import Checkpoints
+from ffnflow.runtime.team import choose_servers
 from ffnflow.settings.yaml_files import read_yaml
-from ffnflow.training.team import choose_servers
 
 
 def test_servers_come_from_the_fullest_machines():

@@ -15,19 +15,19 @@ from scipy.special import softmax
 from support import BIN, StopAfter, ffnflow, wait_for, write_volume
 
 from ffnflow import layout
-from ffnflow.comm import Comm
+from ffnflow.artifacts.models import Normalisation, card_of, read_card, read_weights, save_model
 from ffnflow.errors import InterruptedRun, UserError
-from ffnflow.geometry import Box, Window, round_up
-from ffnflow.io.models import Normalisation, card_of, read_card, read_weights, save_model
+from ffnflow.geometry import Box, Tiles, Window, round_up
+from ffnflow.inference.tiling import predict_tile
 from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
 from ffnflow.models.unet import UNetBuilder
+from ffnflow.runtime.comm import Comm
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.predict_volume import predict
 from ffnflow.stages.runner import Machine
-from ffnflow.tiling import Tiles, predict_tile
 
 IMAGE = np.random.default_rng(0).integers(256, size=(7, 29, 38), dtype=np.uint8)
 SMALL = {"num_classes": 3, "encoder": [[3], [4], [4]]}

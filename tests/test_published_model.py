@@ -4,18 +4,18 @@ import pandas as pd
 import pytest
 from support import ffnflow
 
+from ffnflow.artifacts.models import read_card, read_weights
+from ffnflow.artifacts.segmentations import read_graph
+from ffnflow.artifacts.statistics import measure
 from ffnflow.compat.checkpoint import import_checkpoint
 from ffnflow.errors import UserError
+from ffnflow.evaluation.patch_scorer import score_examples
 from ffnflow.geometry import Box
-from ffnflow.io.models import read_card, read_weights
-from ffnflow.io.segmentations import read_graph
-from ffnflow.io.statistics import measure
 from ffnflow.metrics.patches import logit
 from ffnflow.models import weights
 from ffnflow.segmentation.seeds import find_seeds
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.patch_scorer import score_examples
 from ffnflow.tasks.create import create_task
 from ffnflow.tasks.ffn.stream import Batch
 from ffnflow.training.examples import Examples

@@ -8,8 +8,8 @@ import pytest
 import yaml
 from support import ROOT
 
+from ffnflow.artifacts.outcomes import Outcome
 from ffnflow.errors import UserError
-from ffnflow.io.outcomes import Outcome
 from ffnflow.planning.slurm import Cluster
 from ffnflow.settings.site import load_site
 

@@ -11,13 +11,13 @@ from skimage.metrics import variation_of_information
 from support import blobs, ffnflow, write_volume
 
 from ffnflow.errors import UserError
+from ffnflow.evaluation.score import score
 from ffnflow.geometry import Box
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
 from ffnflow.segmentation.agglomeration import agglomerate, lookup_table
 from ffnflow.segmentation.filling import NearestSegment
 from ffnflow.segmentation.fragments import find_fragments, mutex_segments
-from ffnflow.stages.score import score
-from ffnflow.targets.affinities import affinities, grow_boundary
+from ffnflow.tasks.affinity.targets import affinities, grow_boundary
 
 
 def scores_of(truth, segmentation):

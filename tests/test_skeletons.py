@@ -5,13 +5,13 @@ import pytest
 from support import ffnflow, write_volume
 
 from ffnflow.errors import UserError
+from ffnflow.evaluation.score import score_skeletons
 from ffnflow.geometry import Box
-from ffnflow.io.skeletons import Frame, Skeletons, read_skeletons
 from ffnflow.metrics import objects
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
 from ffnflow.metrics.skeletons import count_edges, skeleton_scores, skeletonise
 from ffnflow.settings.volumes import SkeletonSource
-from ffnflow.stages.score import score_skeletons
+from ffnflow.volumes.skeletons import Frame, Skeletons, read_skeletons
 
 SIZE = (40, 4, 5)
 FRAME = Frame(Box.of_shape((10, 30, 50)), SIZE, None)

@@ -17,8 +17,8 @@ from saved_models import arrays_of, edge_finder, in_blocks
 from support import BIN, PREPARE, ROOT, Project, assert_same_arrays, run, wait_for
 
 from ffnflow import layout
-from ffnflow.io.checkpoints import Checkpoints
-from ffnflow.io.volumes import open_volume
+from ffnflow.artifacts.checkpoints import Checkpoints
+from ffnflow.volumes.volume import open_volume
 
 QUICK_POLLS = ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
 
@@ -321,7 +321,7 @@ def test_blocks_on_several_jobs_outlast_a_kill(project, neurites, slurm):
 
 JOIN_AND_DIE = """
 import os, signal, time
-from ffnflow.comm import connect
+from ffnflow.runtime.comm import connect
 time.sleep(os.environ["SLURM_PROCID"] == "0")  # in stale memory, a late rank loses messages
 comm = connect()
 print("joined", flush=True)

@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 from support import PREPARE, Project, assert_same_arrays, write_volume
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.checkpoints import Checkpoints
+from ffnflow.artifacts.documents import below
+from ffnflow.artifacts.models import read_card, read_weights
 from ffnflow.errors import InterruptedRun, UserError
-from ffnflow.io.checkpoints import Checkpoints
-from ffnflow.io.documents import below
-from ffnflow.io.models import read_card, read_weights
+from ffnflow.runtime.comm import Comm
 from ffnflow.stages.checkpoint_folders import lock_training, restart
 from ffnflow.stages.runner import Machine
 

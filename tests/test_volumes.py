@@ -4,13 +4,13 @@ import pytest
 import zarr
 from support import write_volume
 
+from ffnflow.artifacts.atomic import atomic_path
+from ffnflow.artifacts.statistics import measure
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
-from ffnflow.io.atomic import atomic_path
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.statistics import measure
-from ffnflow.io.volumes import open_volume
 from ffnflow.settings.volumes import VolumeSource
+from ffnflow.volumes.labelled import LabelledVolume
+from ffnflow.volumes.volume import open_volume
 
 VOXELS = np.arange(6 * 8 * 10, dtype=np.uint16).reshape(6, 8, 10)
 

@@ -3,12 +3,12 @@ import pytest
 import tensorflow as tf
 
 from ffnflow.models import weights, winograd
-from ffnflow.models.ffn import build_network
-from ffnflow.models.flood_network import flood_network
 from ffnflow.settings.ffn import FfnRun
+from ffnflow.tasks.ffn.flood_network import flood_network
+from ffnflow.tasks.ffn.network import build_network
 from ffnflow.tasks.ffn.stream import Batch
-from ffnflow.tasks.ffn.task import FfnTask
-from ffnflow.training.task import split
+from ffnflow.tasks.ffn.trainable import FfnTrainable
+from ffnflow.training.trainable import split
 
 each_network = pytest.mark.parametrize(
     ("model", "threads"),
@@ -41,7 +41,7 @@ def test_it_equals_tensorflow(model, threads):
 def test_its_gradients_equal_tensorflows(model, threads, monkeypatch):
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: threads)
     run, rng = FfnRun(model={"depth": 3, "deltas": 2, **model}), np.random.default_rng(threads)
-    fast, plain = FfnTask(run), FfnTask(run, tuned=False)
+    fast, plain = FfnTrainable(run), FfnTrainable(run, tuned=False)
     ours, theirs = (task.parts["network"].variables for task in (fast, plain))
     # Where rounding carries one activation across 0, a gradient changes by some thousandths.
     # Biases far from 0 rule that out. The second step must also find nothing left of the first.

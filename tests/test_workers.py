@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 from support import BIN, PREPARE, ROOT, Project, assert_same_arrays, run, wait_for
 
-from ffnflow.comm import Comm
 from ffnflow.errors import UserError
+from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.devices import assign_gpus, visible_gpus
 from ffnflow.stages.runner import Machine
-from ffnflow.training.devices import assign_gpus, visible_gpus
 
 
 @pytest.mark.parametrize("backend", ["horovod", "mpi"])

@@ -2,11 +2,14 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 Vec3 = tuple[int, int, int]
 VoxelSize = tuple[float, float, float]  # nm
+
+_BATCH_VOXELS = 1 << 19  # of input
 
 
 def vec3(values: Iterable[float]) -> Vec3:
@@ -110,6 +113,53 @@ class Box:
 
 
 @dataclass(frozen=True)
+class Tiles:
+    """Numbered tiles that cover a box, z slowest. The last on each axis may be smaller."""
+
+    box: Box
+    size: Vec3
+
+    @property
+    def counts(self) -> Vec3:
+        return vec3(math.ceil(n / size) for n, size in zip(self.box.shape, self.size, strict=True))
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def __getitem__(self, index: int) -> Box:
+        rest, x = divmod(int(index), self.counts[2])
+        corner = vec3(map(operator.mul, (*divmod(rest, self.counts[1]), x), self.size))
+        return Box.of_shape(self.size).shift(add(self.box.start, corner)) & self.box
+
+
+@dataclass(frozen=True)
+class Blocks(Tiles):
+    """The tiles that are segmented one by one, each together with the `overlap` around it."""
+
+    overlap: Vec3 = (0, 0, 0)
+    is_whole: bool = False  # no blocks were asked for, so the volume is the only one
+
+    @staticmethod
+    def whole(box: Box) -> "Blocks":
+        return Blocks(box, box.shape, is_whole=True)
+
+    @property
+    def largest(self) -> Box:
+        """Of a block with its overlap."""
+        return Box.of_shape(self.size).grow(self.overlap)
+
+    def with_overlap(self, index: int) -> Box:
+        """A thin last block reaches further back, so that a FOV still fits in it."""
+        grown = self[index].grow(self.overlap) & self.box
+        latest = (stop - 2 * n - 1 for stop, n in zip(grown.stop, self.overlap, strict=True))
+        return Box(vec3(map(min, grown.start, latest)), grown.stop) & self.box
+
+    def core(self, index: int) -> Box:
+        """Where the block lies in an array that also holds its overlap."""
+        return self[index].shift(negate(self.with_overlap(index).start))
+
+
+@dataclass(frozen=True)
 class FfnGeometry:
     """The windows of one FFN pass, and how far it travels in an example. All sizes are odd."""
 
@@ -169,6 +219,11 @@ class Window:
     @property
     def middle(self) -> tuple[slice, ...]:
         return self.output_box.slices
+
+    @property
+    def batch_size(self) -> int:
+        """Small windows share a pass."""
+        return max(_BATCH_VOXELS // math.prod(self.input), 1)
 
     def input_for(self, box: Box) -> Box:
         shape = add(box.shape, add(self.input, negate(self.output)))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ffnflow import layout
 from ffnflow.errors import UserError
-from ffnflow.io.lock import Lock
+from ffnflow.runtime.lock import Lock
 from ffnflow.planning import slurm
 from ffnflow.planning import snakemake as adapters
 from ffnflow.planning.launch import OneMachine

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow.cli.commands import run_stage
-from ffnflow.comm import Comm
 from ffnflow.errors import UserError
-from ffnflow.io.references import split_reference
-from ffnflow.io.skeletons import is_skeleton_path
+from ffnflow.runtime.comm import Comm
 from ffnflow.settings.base import explained
 from ffnflow.settings.exports import ExportSettings
 from ffnflow.settings.segmentation import BlockSettings, PredictionSettings, SegmentationSettings
 from ffnflow.settings.volumes import SkeletonSource, VolumeSource
 from ffnflow.stages.runner import Machine, import_tensorflow, share_of_cores, was_given_gpu
+from ffnflow.volumes.references import split_reference
+from ffnflow.volumes.skeletons import is_skeleton_path
 
 UNSEGMENTED = {
     "fill": "take the nearest segment",
@@ -82,7 +82,7 @@ def segment(arguments: argparse.Namespace, comm: Comm) -> None:
 
 
 def score(arguments: argparse.Namespace) -> None:
-    from ffnflow.stages.score import score, score_skeletons
+    from ffnflow.evaluation.score import score, score_skeletons
 
     if is_skeleton_path(Path(arguments.truth).expanduser()):
         source = SkeletonSource(path=arguments.truth, unit=arguments.unit)
@@ -101,7 +101,7 @@ def score(arguments: argparse.Namespace) -> None:
 
 
 def export(arguments: argparse.Namespace, comm: Comm) -> None:
-    from ffnflow.stages.exporting import export
+    from ffnflow.export.exporting import export
 
     with explained("export"):
         settings = ExportSettings(**_given(arguments, *ExportSettings.model_fields))

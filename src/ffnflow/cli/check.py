@@ -10,15 +10,12 @@ import numpy as np
 import pandas as pd
 
 from ffnflow import layout
+from ffnflow.artifacts.partitions import BLOCK, NEVER
+from ffnflow.artifacts.statistics import measure, warning_about_sections
 from ffnflow.errors import UserError, noting
 from ffnflow.geometry import Box, show
-from ffnflow.io.labelled import LabelledVolume, has_id
-from ffnflow.io.partitions import BLOCK, NEVER
-from ffnflow.io.references import without_equalising
-from ffnflow.io.statistics import measure, warning_about_sections
 from ffnflow.planning import centres
 from ffnflow.planning.disk import bytes_written
-from ffnflow.planning.headers import Header, read_header
 from ffnflow.planning.plan import Plan
 from ffnflow.sampling.classes import count_classes, read_classes
 from ffnflow.sampling.partitions import large_objects, object_sizes
@@ -29,6 +26,9 @@ from ffnflow.settings.site import load_site
 from ffnflow.settings.tables import read_rows
 from ffnflow.settings.volumes import VolumeRow
 from ffnflow.settings.yaml_files import read_yaml
+from ffnflow.volumes.headers import Header, read_header
+from ffnflow.volumes.labelled import LabelledVolume, has_id
+from ffnflow.volumes.references import without_equalising
 
 
 def check(path: Path) -> None:

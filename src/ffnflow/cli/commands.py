@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from ffnflow import layout
-from ffnflow.comm import Comm
 from ffnflow.errors import UserError, suggest
 from ffnflow.planning.launch import mpiexec
 from ffnflow.planning.plan import Plan
 from ffnflow.planning.snakemake import RESTART_VARIABLE
+from ffnflow.runtime.comm import Comm
 from ffnflow.settings.config import Config, parse_config
 from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.stages import checkpoint_folders

@@ -82,7 +82,7 @@ def _finding(output: str, ranks: int) -> tuple[bool, str]:
 
 
 def _probe(python: str, probe: str, ranks: int) -> list[str]:
-    return [python, "-m", "ffnflow.stages.probes", probe, str(ranks)]
+    return [python, "-m", "ffnflow.cli.probes", probe, str(ranks)]
 
 
 def _here(probe: str) -> tuple[bool, str]:

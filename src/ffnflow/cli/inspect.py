@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from ffnflow.artifacts.documents import read_archive
+from ffnflow.artifacts.manifest import Manifest
+from ffnflow.artifacts.models import model_files, read_card, read_weights
+from ffnflow.artifacts.segmentations import SEGMENTATION, read_merges
+from ffnflow.artifacts.tfrecord import first_record_bytes
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, half, show, vec3
-from ffnflow.io.documents import read_archive
-from ffnflow.io.formats.stored import SeveralArrays
-from ffnflow.io.manifest import Manifest
-from ffnflow.io.models import model_files, read_card, read_weights
-from ffnflow.io.references import split_reference
-from ffnflow.io.segmentations import SEGMENTATION, read_merges
-from ffnflow.io.tfrecord import first_record_bytes
-from ffnflow.io.volumes import open_volume
 from ffnflow.stages.runner import import_tensorflow
+from ffnflow.volumes.formats.stored import SeveralArrays
+from ffnflow.volumes.references import split_reference
+from ffnflow.volumes.volume import open_volume
 
 _SAMPLE = (32, 512, 512)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
+from ffnflow.artifacts.atomic import atomic_path
+from ffnflow.artifacts.partitions import open_partitions
+from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.compat.flags import Flags, named_volumes, refuse_overwriting
-from ffnflow.io.atomic import atomic_path
-from ffnflow.io.partitions import open_partitions
-from ffnflow.io.tfrecord import RecordEncoder
 from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.base import Extent
 from ffnflow.stages.runner import Machine

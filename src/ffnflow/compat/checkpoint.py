@@ -8,14 +8,14 @@ from typing import Any
 import tensorflow as tf
 from pydantic import PositiveFloat
 
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.models import FfnCard, Normalisation, save_model
 from ffnflow.errors import UserError
-from ffnflow.io.documents import Arrays
-from ffnflow.io.models import FfnCard, Normalisation, save_model
 from ffnflow.models import weights
-from ffnflow.models.ffn import build_network
 from ffnflow.settings.base import Extent, Nanometres, OddSize, Settings, explained
 from ffnflow.settings.ffn import FfnRun, Thresholds
 from ffnflow.settings.networks import StandardNetwork
+from ffnflow.tasks.ffn.network import build_network
 
 log = logging.getLogger(__name__)
 

@@ -8,17 +8,17 @@ from typing import Annotated
 
 import h5py
 
+from ffnflow.artifacts.atomic import atomic_path
+from ffnflow.artifacts.partitions import write_partitions
 from ffnflow.compat.flags import ExtentFromXyz, Flags, refuse_overwriting
 from ffnflow.errors import UserError
 from ffnflow.geometry import show, vec3
-from ffnflow.io.atomic import atomic_path
-from ffnflow.io.labelled import check_labels
-from ffnflow.io.partitions import write_partitions
-from ffnflow.io.volumes import open_volume
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.base import Ids, Listed
 from ffnflow.settings.stages import DEFAULT_THRESHOLDS, ClassThresholds, Sphere
 from ffnflow.stages.runner import Machine
+from ffnflow.volumes.labelled import check_labels
+from ffnflow.volumes.volume import open_volume
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from absl import flags as absl
 from pydantic import AfterValidator
 
 from ffnflow.errors import UserError, suggest
-from ffnflow.io.references import split_reference
 from ffnflow.settings.base import Extent, Settings, explained
+from ffnflow.volumes.references import split_reference
 
 # Typed as x,y,z, and held as z,y,x like everything else.
 ExtentFromXyz = Annotated[Extent, AfterValidator(lambda size_xyz: size_xyz[::-1])]

@@ -9,26 +9,32 @@ from pathlib import Path
 
 import yaml
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.atomic import write_text
+from ffnflow.artifacts.checkpoints import (
+    MAIN_PART,
+    Checkpoint,
+    Checkpoints,
+    evenly_spaced,
+    model_weights,
+)
+from ffnflow.artifacts.documents import below
 from ffnflow.compat import train_inputs, train_records
 from ffnflow.compat.train_flags import TrainFlags
 from ffnflow.errors import UserError
-from ffnflow.io.atomic import write_text
-from ffnflow.io.checkpoints import MAIN_PART, Checkpoint, Checkpoints, evenly_spaced, model_weights
-from ffnflow.io.documents import below
 from ffnflow.metrics.counts import Counts
 from ffnflow.models import weights
 from ffnflow.planning.runs import problems
+from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.team import Team, form_team
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.stages.checkpoint_folders import lock_training
 from ffnflow.stages.runner import Machine, was_given_gpu
 from ffnflow.tasks.create import create_task
 from ffnflow.training import loop
-from ffnflow.training.devices import claim_device
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
-from ffnflow.training.team import Team, form_team
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from ffnflow.artifacts.checkpoints import Checkpoint, checkpoint_of
+from ffnflow.artifacts.documents import read_archive
+from ffnflow.artifacts.models import read_card, read_weights
+from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.compat.checkpoint import read_checkpoint
 from ffnflow.compat.flags import named_volumes
 from ffnflow.compat.train_flags import TrainFlags
 from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3, show
-from ffnflow.io.checkpoints import Checkpoint, checkpoint_of
-from ffnflow.io.documents import read_archive
-from ffnflow.io.models import read_card, read_weights
-from ffnflow.io.statistics import NormalisedVolume, Scale
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.training.records import read_shard
 

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from pydantic import Json, PositiveFloat, PositiveInt
 
+from ffnflow.artifacts.checkpoints import Checkpoints, model_weights
+from ffnflow.artifacts.documents import below
+from ffnflow.artifacts.models import Normalisation, card_of, save_model
+from ffnflow.artifacts.partitions import BLOCK
+from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.compat import train_inputs
 from ffnflow.compat.flags import ExtentFromXyz, Flags
 from ffnflow.errors import UserError, suggest
-from ffnflow.io.checkpoints import Checkpoints, model_weights
-from ffnflow.io.documents import below
-from ffnflow.io.models import Normalisation, card_of, save_model
-from ffnflow.io.partitions import BLOCK
-from ffnflow.io.statistics import NormalisedVolume, Scale
 from ffnflow.planning.runs import problems
+from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.team import form_team
 from ffnflow.sampling.classes import count_classes, read_classes, warn_of_absent_classes
 from ffnflow.settings.base import Settings, explained
 from ffnflow.settings.mask import MaskRun
@@ -25,11 +27,9 @@ from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.checkpoint_folders import lock_training
 from ffnflow.stages.runner import Machine, was_given_gpu
 from ffnflow.tasks.create import create_task
-from ffnflow.training.devices import claim_device
 from ffnflow.training.examples import Examples
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
-from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorstore
 
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.atomic import write_text
 from ffnflow.geometry import Box, Vec3, VoxelSize, vec3
-from ffnflow.io import groups
-from ffnflow.io.atomic import write_text
-from ffnflow.io.formats.stored import file_store
+from ffnflow.volumes.formats.stored import file_store
 
 CHUNK, SHARD = 64, 256
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, VoxelSize, show
-from ffnflow.io.labelled import check_labels
-from ffnflow.io.preparation import sample_of
-from ffnflow.io.references import split_reference
-from ffnflow.io.volumes import Volume, open_volume
+from ffnflow.volumes.labelled import check_labels
+from ffnflow.volumes.preparation import sample_of
+from ffnflow.volumes.references import split_reference
+from ffnflow.volumes.volume import Volume, open_volume
 
 log = logging.getLogger(__name__)
 

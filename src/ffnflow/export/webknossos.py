@@ -5,10 +5,10 @@ from pathlib import Path
 import numba
 import numpy as np
 
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.segmentations import Merges
 from ffnflow.geometry import Vec3
-from ffnflow.io import groups
-from ffnflow.io.segmentations import Merges
-from ffnflow.io.volumes import Volume
+from ffnflow.volumes.volume import Volume
 
 _STAMP = {"artifact_schema_version": 4, "artifact_class": "AgglomerateViewArtifact"}
 _CODECS = (groups.BYTES, {"name": "zstd", "configuration": {"level": 5, "checksum": True}})

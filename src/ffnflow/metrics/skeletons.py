@@ -7,8 +7,8 @@ import fastremap
 import numpy as np
 
 from ffnflow.geometry import VoxelSize, has_thick_sections
-from ffnflow.io.skeletons import Skeletons
 from ffnflow.metrics.counts import Counts, ratio
+from ffnflow.volumes.skeletons import Skeletons
 
 _SKIN = 2  # voxels
 _LEAST_CORE = 100  # voxels

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ffnflow.artifacts.documents import Arrays
 from ffnflow.errors import UserError
-from ffnflow.io.documents import Arrays
 
 
 def values(variables: Iterable[Any]) -> Arrays:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ffnflow.artifacts.documents import Arrays
 from ffnflow.geometry import Box, Vec3
-from ffnflow.io.documents import Arrays
 from ffnflow.models import winograd_layer as layer
 from ffnflow.models.winograd_layer import Array, Output
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork

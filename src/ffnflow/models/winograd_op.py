@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ffnflow.artifacts.documents import Arrays
 from ffnflow.geometry import FfnGeometry
-from ffnflow.io.documents import Arrays
 from ffnflow.models import weights
 from ffnflow.models.winograd import WinogradNetwork, suits
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork

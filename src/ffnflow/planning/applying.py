@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 from ffnflow import layout
 from ffnflow.planning import memory
-from ffnflow.planning.headers import Header
 from ffnflow.planning.planned import PlannedJob
 from ffnflow.settings import jobs
 from ffnflow.settings.affinity import AffinityRun
@@ -15,6 +14,7 @@ from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.networks import CustomNetwork
 from ffnflow.settings.runs import Run
 from ffnflow.settings.segmentation import BlockSettings, PredictionSettings
+from ffnflow.volumes.headers import Header
 
 _OF_TRUTH = ("labels", "offset", "ignore_ids", "weights", "foreground")
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3
-from ffnflow.planning.headers import Header
 from ffnflow.settings.base import canonical_json
 from ffnflow.settings.config import Config
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.jobs import CoordinateJob, PartitionJob
 from ffnflow.settings.mask import MaskRun, SparseDraw
 from ffnflow.settings.stages import CoordinateRules, PartitionRules
+from ffnflow.volumes.headers import Header
 
 
 def _text(size: Vec3) -> str:

@@ -4,8 +4,8 @@ import graphlib
 from collections.abc import Iterator
 
 from ffnflow import layout
+from ffnflow.artifacts.predictions import CLASSES, PROBABILITIES
 from ffnflow.errors import UserError
-from ffnflow.io.predictions import CLASSES, PROBABILITIES
 from ffnflow.settings.config import Config
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.volumes import VolumeRow

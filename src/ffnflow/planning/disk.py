@@ -1,11 +1,11 @@
 """Roughly the bytes that a job leaves on the disk."""
 
-from ffnflow.planning.headers import Header
 from ffnflow.planning.plan import Plan
 from ffnflow.settings import jobs
 from ffnflow.settings.dense import AnyUNet
 from ffnflow.settings.networks import BuiltInNetwork, MultiscaleNetwork
 from ffnflow.settings.runs import Run
+from ffnflow.volumes.headers import Header
 
 # For each voxel or record, compressed.
 _CLASSES, _SEGMENTS, _AFFINITIES, _PROBABILITY, _RECORD = 0.05, 0.3, 2.5, 3.5, 12

@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 
 from ffnflow import layout
+from ffnflow.artifacts import partitions, statistics
 from ffnflow.geometry import Box, Vec3, Window
-from ffnflow.io import partitions, statistics
-from ffnflow.planning.headers import Header
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.dense import AnyUNet, DenseNetwork
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.runs import Run
 from ffnflow.settings.segmentation import GPU_BATCH_SIZE, BlockSettings
-from ffnflow.tiling import windows_per_batch
+from ffnflow.volumes.headers import Header
 
 _VOXELS_AN_EDGE = {"affinity": 300, "ffn": 5000}
 
@@ -83,7 +82,7 @@ def for_prediction(model: DenseNetwork, window: Window) -> int:
     if isinstance(model, AnyUNet):
         channels = 3 * (model.layout.encoder[0][-1] + sum(model.layout.up[:1]))
     voxels = channels * math.prod(window.input) + 3 * model.outputs * math.prod(window.output)
-    return 4 * voxels * windows_per_batch(window) + 5 * _for_weights(model)
+    return 4 * voxels * window.batch_size + 5 * _for_weights(model)
 
 
 def for_staging(header: Header) -> int:

@@ -9,12 +9,9 @@ from typing import Any
 
 from ffnflow import layout
 from ffnflow.errors import UserError, noting
-from ffnflow.io.skeletons import skeleton_files
 from ffnflow.planning import applying, centres, chaining, memory, room
-from ffnflow.planning.headers import Header, read_header, warnings_about
 from ffnflow.planning.planned import PlannedJob
 from ffnflow.planning.runs import UnreadVolume, resolve_run
-from ffnflow.planning.sources import example_name, input_file
 from ffnflow.settings import jobs
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.config import Config
@@ -23,6 +20,8 @@ from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.runs import Run
 from ffnflow.settings.segmentation import PredictionSettings, TileSettings
 from ffnflow.settings.volumes import Role
+from ffnflow.volumes.headers import Header, example_name, input_file, read_header, warnings_about
+from ffnflow.volumes.skeletons import skeleton_files
 
 
 class Plan:

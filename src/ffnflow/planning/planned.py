@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ffnflow.io.references import stamp_of
-from ffnflow.planning.sources import is_users_folder
 from ffnflow.settings.jobs import Job
+from ffnflow.volumes.headers import is_users_folder
+from ffnflow.volumes.references import stamp_of
 
 _stamp = functools.cache(stamp_of)  # Snakemake asks several times for each job
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ffnflow.io.outcomes import Outcome
+from ffnflow.artifacts.outcomes import Outcome
 from ffnflow.settings.jobs import Job
 
 # SLURM's states that explain a kill. After any other, the job may have run out of memory.

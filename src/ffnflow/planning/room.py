@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from ffnflow.augment.orientation import Orientation, axis_orders
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, show, vec3
-from ffnflow.planning.headers import Header
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.dense import AnyUNet
+from ffnflow.volumes.headers import Header
 
 
 def check_room(name: str, run: AffinityRun, header: Header) -> None:

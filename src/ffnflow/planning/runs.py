@@ -9,16 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ffnflow import layout
+from ffnflow.artifacts.models import MaskCard, ModelCard, check_trusted, model_files, read_card
 from ffnflow.errors import UserError, suggest
 from ffnflow.geometry import VoxelSize, half, has_thick_sections, show
-from ffnflow.io.models import (
-    MaskCard,
-    ModelCard,
-    check_trusted,
-    model_files,
-    read_card,
-)
-from ffnflow.planning.headers import Header
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import explained
 from ffnflow.settings.config import Config
@@ -28,6 +21,7 @@ from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.networks import CustomNetwork, TracerNetwork
 from ffnflow.settings.runs import Run
 from ffnflow.settings.segmentation import AgglomerationSettings, FloodTrials, PredictionSettings
+from ffnflow.volumes.headers import Header
 
 _SMALLEST_OUTPUT = {"ssim": 11, "ms_ssim": 13}  # their filters have to fit
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
+from ffnflow.artifacts.documents import read_json, write_json
 from ffnflow.errors import UserError
-from ffnflow.io.documents import read_json, write_json
 from ffnflow.settings.config import Config, parse_config
 from ffnflow.settings.site import Site, load_site
 from ffnflow.settings.yaml_files import read_yaml

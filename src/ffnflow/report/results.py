@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ffnflow import layout
-from ffnflow.io.documents import Arrays, read_archive, read_json
-from ffnflow.io.manifest import Manifest
-from ffnflow.io.training import Training
+from ffnflow.artifacts.documents import Arrays, read_archive, read_json
+from ffnflow.artifacts.manifest import Manifest
+from ffnflow.artifacts.training import Training
 from ffnflow.metrics.classes import CLASS_SCORES, confusion_matrix
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import yaml
 
 from ffnflow import layout
-from ffnflow.io.outcomes import Outcome
+from ffnflow.artifacts.outcomes import Outcome
 from ffnflow.metrics.classes import is_cell
 from ffnflow.report.results import RunResult
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ffnflow.io.segmentations import describe_filters
+from ffnflow.artifacts.segmentations import describe_filters
 from ffnflow.report.results import DICE, F1, RUN_LENGTH, VOI, RunResult
 
 _CLEAR_MARGIN = 0.1  # of the headline score over its baseline

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ffnflow.artifacts.partitions import NEVER
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.partitions import NEVER
+from ffnflow.volumes.labelled import LabelledVolume
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import numba
 import numpy as np
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.partitions import BACKGROUND, NEVER, Partitions
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, show
-from ffnflow.io.partitions import BACKGROUND, NEVER, Partitions
+from ffnflow.runtime.comm import Comm
 from ffnflow.sampling.permutation import ROUNDS, permute, quick_divmod
 
 SHARD_SIZE = 65_536

@@ -13,8 +13,8 @@ import fastremap
 import numba
 import numpy as np
 
+from ffnflow.artifacts.partitions import BLOCK, NEVER
 from ffnflow.geometry import Box, Vec3
-from ffnflow.io.partitions import BLOCK, NEVER
 from ffnflow.settings.stages import Sphere
 
 log = logging.getLogger(__name__)

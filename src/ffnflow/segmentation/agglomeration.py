@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from ffnflow.artifacts.segmentations import Edges, FragmentGraph, Merges
 from ffnflow.geometry import Box, Vec3, negate
-from ffnflow.io.segmentations import Edges, FragmentGraph, Merges
 
 
 def agglomerate(

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage, spatial
 
 from ffnflow.geometry import Box, Vec3, VoxelSize
-from ffnflow.io.volumes import Reader
+from ffnflow.volumes.volume import Reader
 
 
 def fill(segments: np.ndarray, voxel_size: VoxelSize) -> tuple[np.ndarray, np.ndarray]:

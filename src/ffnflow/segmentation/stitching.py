@@ -10,12 +10,11 @@ import fastremap
 import numpy as np
 from skimage.measure import label
 
-from ffnflow.comm import Comm
-from ffnflow.geometry import Box, Vec3, add, negate, vec3
-from ffnflow.io.documents import Arrays, below, prefixed
-from ffnflow.io.segmentations import Edges
+from ffnflow.artifacts.documents import Arrays, below, prefixed
+from ffnflow.artifacts.segmentations import Edges
+from ffnflow.geometry import Box, Tiles, Vec3, add, negate, vec3
+from ffnflow.runtime.comm import Comm
 from ffnflow.segmentation.agglomeration import contacts, pooled
-from ffnflow.tiling import Tiles
 
 _SEAM_SCORE = 1.001
 _LEAST_IOU = 0.5
@@ -79,7 +78,7 @@ def join(
     before, found = comm.sum(counts).cumsum(), []
 
     def edges_of(index: int) -> Iterator[Edges]:
-        core = (blocks[index] & blocks.box).shift(negate(blocks.box.start))
+        core = blocks[index].shift(negate(blocks.box.start))
         yield Edges(**graphs.pop(index)).moved(before[index], core.start)
         for axis, other in _neighbours_before(blocks, index):
             if far := below(f"far{axis}", read(other, f"far{axis}")):

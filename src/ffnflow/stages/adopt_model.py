@@ -1,10 +1,10 @@
 """Makes an existing model stand for the training of a run that only evaluates."""
 
 from ffnflow import layout
-from ffnflow.io.atomic import write_text
-from ffnflow.io.checkpoints import Checkpoints, checkpoint_of
-from ffnflow.io.models import read_card, read_weights
-from ffnflow.io.training import Training
+from ffnflow.artifacts.atomic import write_text
+from ffnflow.artifacts.checkpoints import Checkpoints, checkpoint_of
+from ffnflow.artifacts.models import read_card, read_weights
+from ffnflow.artifacts.training import Training
 from ffnflow.settings.jobs import AdoptJob
 from ffnflow.stages.runner import Machine
 

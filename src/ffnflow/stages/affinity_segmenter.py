@@ -8,10 +8,10 @@ import fastremap
 import numpy as np
 from scipy.special import expit
 
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.models import AffinityCard
+from ffnflow.artifacts.segmentations import FragmentGraph
 from ffnflow.geometry import Box, show
-from ffnflow.io.documents import Arrays
-from ffnflow.io.models import AffinityCard
-from ffnflow.io.segmentations import FragmentGraph
 from ffnflow.segmentation.agglomeration import agglomerate
 from ffnflow.segmentation.fragments import fragments_of
 from ffnflow.stages.predictor import Predictor

@@ -6,22 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.atomic import write_text
+from ffnflow.artifacts.documents import Arrays, read_archive, write_archive
+from ffnflow.artifacts.models import (
+    SegmentingCard,
+    check_trusted,
+    read_card,
+    read_weights,
+    weights_digest,
+)
+from ffnflow.artifacts.segmentations import SEGMENTATION
+from ffnflow.artifacts.unfinished import Unfinished
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, negate, vec3
-from ffnflow.io import groups
-from ffnflow.io.atomic import write_text
-from ffnflow.io.documents import Arrays, read_archive, write_archive
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.models import SegmentingCard, check_trusted, read_card, read_weights, weights_digest
-from ffnflow.io.references import location, version_of
-from ffnflow.io.segmentations import SEGMENTATION
-from ffnflow.io.unfinished import Unfinished
+from ffnflow.geometry import Box, Tiles, negate, vec3
 from ffnflow.settings.jobs import BlockJob
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.sharing import Share
-from ffnflow.tiling import Tiles
+from ffnflow.volumes.labelled import LabelledVolume
+from ffnflow.volumes.references import location, version_of
 
 log = logging.getLogger(__name__)
 

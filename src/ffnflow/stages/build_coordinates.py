@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ffnflow import layout
-from ffnflow.comm import Comm
+from ffnflow.artifacts.atomic import atomic_path, remove_partial_files
+from ffnflow.artifacts.manifest import Manifest
+from ffnflow.artifacts.partitions import Partitions, open_partitions
+from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.errors import UserError
-from ffnflow.io.atomic import atomic_path, remove_partial_files
-from ffnflow.io.manifest import Manifest
-from ffnflow.io.partitions import Partitions, open_partitions
-from ffnflow.io.tfrecord import RecordEncoder
+from ffnflow.runtime.comm import Comm
 from ffnflow.sampling.classes import FAR, NEAR, warn_of_absent_classes
 from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.jobs import CoordinateJob

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
-from ffnflow.io.checkpoints import Checkpoints
-from ffnflow.io.documents import read_json, write_json
-from ffnflow.io.lock import Lock
+from ffnflow.artifacts.checkpoints import Checkpoints
+from ffnflow.artifacts.documents import read_json, write_json
+from ffnflow.runtime.lock import Lock
 from ffnflow.settings.base import canonical_json
 
 log = logging.getLogger(__name__)

@@ -9,16 +9,16 @@ from functools import partial
 import numpy as np
 
 from ffnflow import layout
-from ffnflow.comm import Comm
+from ffnflow.artifacts.documents import write_json
+from ffnflow.artifacts.partitions import Partitions, open_partitions
 from ffnflow.errors import UserError
 from ffnflow.geometry import round_up
-from ffnflow.io.documents import write_json
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.partitions import Partitions, open_partitions
+from ffnflow.runtime.comm import Comm
 from ffnflow.sampling.coordinates import Census
 from ffnflow.settings.jobs import HeldOutJob
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages.runner import Machine
+from ffnflow.volumes.labelled import LabelledVolume
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ import h5py
 import numpy as np
 
 from ffnflow import layout
+from ffnflow.artifacts.atomic import atomic_path
+from ffnflow.artifacts.partitions import BACKGROUND, BLOCK, DATASET, NEVER, write_partitions
 from ffnflow.geometry import Box, Vec3, add, negate
-from ffnflow.io.atomic import atomic_path
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.partitions import BACKGROUND, BLOCK, DATASET, NEVER, write_partitions
 from ffnflow.sampling.classes import count_classes, near_mask, read_classes
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.jobs import PartitionJob
 from ffnflow.settings.stages import Sphere
 from ffnflow.stages.runner import Machine
+from ffnflow.volumes.labelled import LabelledVolume
 
 log = logging.getLogger(__name__)
 

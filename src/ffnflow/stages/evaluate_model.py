@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ffnflow import layout
+from ffnflow.artifacts.checkpoints import Checkpoints, evenly_spaced, model_weights
+from ffnflow.artifacts.documents import Arrays, below, prefixed, write_archive, write_json
+from ffnflow.artifacts.models import ModelCard, card_of, save_model
+from ffnflow.artifacts.training import Training
 from ffnflow.errors import UserError
-from ffnflow.io.checkpoints import Checkpoints, evenly_spaced, model_weights
-from ffnflow.io.documents import Arrays, below, prefixed, write_archive, write_json
-from ffnflow.io.models import ModelCard, card_of, save_model
-from ffnflow.io.training import Training
+from ffnflow.evaluation.held_out import Assessment, Scorer, read_held_out
+from ffnflow.evaluation.patch_scorer import PatchScorer
+from ffnflow.evaluation.segment_scorer import SegmentScorer
+from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.team import form_team
 from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.settings.training import BackendSettings
-from ffnflow.stages.held_out import Assessment, Scorer, read_held_out
-from ffnflow.stages.patch_scorer import PatchScorer
 from ffnflow.stages.runner import Machine
-from ffnflow.stages.segment_scorer import SegmentScorer
 from ffnflow.tasks.create import create_scoring_task
-from ffnflow.training.devices import claim_device
-from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.models import FfnCard
+from ffnflow.artifacts.segmentations import FragmentGraph
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, half, has_thick_sections, show, vec3
-from ffnflow.io.documents import Arrays
-from ffnflow.io.models import FfnCard
-from ffnflow.io.segmentations import FragmentGraph
 from ffnflow.metrics.counts import Counts
-from ffnflow.models.flood_network import flood_network
 from ffnflow.segmentation.agglomeration import graph_of_pairs
 from ffnflow.segmentation.flooding import BLOCKED, Flood, Network, intersect
 from ffnflow.segmentation.regrowth import agreement, closest_approaches
@@ -22,6 +21,7 @@ from ffnflow.segmentation.seeds import find_seeds
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.stages.segmenter import Segmenter, Subject
 from ffnflow.stages.sharing import with_progress
+from ffnflow.tasks.ffn.flood_network import flood_network
 
 log = logging.getLogger(__name__)
 

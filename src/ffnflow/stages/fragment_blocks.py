@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ffnflow.artifacts import groups
 from ffnflow.geometry import negate
-from ffnflow.io import groups
 from ffnflow.segmentation.fragments import fragments_of
 from ffnflow.segmentation.stitching import cut_watershed
 from ffnflow.settings.jobs import FragmentBlockJob

@@ -4,12 +4,12 @@ import logging
 
 import numpy as np
 
+from ffnflow.artifacts.models import ModelCard
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, show
-from ffnflow.io.labelled import checked_box
-from ffnflow.io.models import ModelCard
-from ffnflow.io.volumes import open_volume
 from ffnflow.settings.volumes import VolumeSource
+from ffnflow.volumes.labelled import checked_box
+from ffnflow.volumes.volume import open_volume
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 from ffnflow import layout
-from ffnflow.io.atomic import atomic_path
+from ffnflow.artifacts.atomic import atomic_path
 from ffnflow.sampling.phantom import branching_neurites, packed_neurites
 from ffnflow.settings.jobs import ExampleJob
 from ffnflow.stages.runner import Machine

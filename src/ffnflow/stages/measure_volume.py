@@ -3,10 +3,10 @@
 import logging
 
 from ffnflow import layout
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.statistics import measure, warning_about_sections
+from ffnflow.artifacts.statistics import measure, warning_about_sections
 from ffnflow.settings.jobs import StatisticsJob
 from ffnflow.stages.runner import Machine
+from ffnflow.volumes.labelled import LabelledVolume
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,20 @@ from pathlib import Path
 import numpy as np
 
 from ffnflow import layout
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.groups import placement
+from ffnflow.artifacts.models import (
+    MaskCard,
+    check_trusted,
+    read_card,
+    read_weights,
+    weights_digest,
+)
+from ffnflow.artifacts.predictions import CLASSES, PREDICTION, PROBABILITIES, GrowingPrediction
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, negate, show
-from ffnflow.io.documents import Arrays
-from ffnflow.io.groups import placement
-from ffnflow.io.models import MaskCard, check_trusted, read_card, read_weights, weights_digest
-from ffnflow.io.predictions import CLASSES, PREDICTION, PROBABILITIES, GrowingPrediction
-from ffnflow.io.references import location, version_of
-from ffnflow.models.mask import class_probabilities, classes_of
+from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.team import form_team
 from ffnflow.settings.jobs import PredictJob
 from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.training import BackendSettings
@@ -22,8 +28,8 @@ from ffnflow.stages.image import Image, as_learnt
 from ffnflow.stages.predictor import Predictor
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.sharing import sole_writer, work_through
-from ffnflow.training.devices import claim_device
-from ffnflow.training.team import form_team
+from ffnflow.tasks.mask.outputs import class_probabilities, classes_of
+from ffnflow.volumes.references import location, version_of
 
 log = logging.getLogger(__name__)
 

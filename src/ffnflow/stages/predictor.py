@@ -6,14 +6,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffnflow.geometry import Box, Vec3, round_up, vec3
-from ffnflow.io.documents import Arrays
-from ffnflow.io.models import DenseCard
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.models import DenseCard
+from ffnflow.geometry import Box, Tiles, Vec3, round_up, vec3
+from ffnflow.inference.tiling import predict_tile
 from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
 from ffnflow.settings.segmentation import TileSettings
 from ffnflow.stages.image import Image
-from ffnflow.tiling import Tiles, predict_tile
 
 _LEAST_TILE: Vec3 = (16, 1, 1)  # a tile becomes a file, and single sections would make millions
 

@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from ffnflow.comm import Comm, connect
+from ffnflow.artifacts.outcomes import Outcome
 from ffnflow.errors import InterruptedRun, UserError
-from ffnflow.io.lock import Locked
-from ffnflow.io.outcomes import Outcome
+from ffnflow.runtime.comm import Comm, connect
+from ffnflow.runtime.lock import Locked
 from ffnflow.settings.jobs import Job
 
 _EXIT_STATUS = {"crashed": 1, "refused": 2, "progressed": 75, "stalled": 75}

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import expit
 
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.models import AffinityCard, FfnCard
+from ffnflow.artifacts.statistics import sampled
 from ffnflow.geometry import Vec3, negate, vec3
-from ffnflow.io import groups
-from ffnflow.io.models import AffinityCard, FfnCard
-from ffnflow.io.statistics import sampled
-from ffnflow.models.flood_network import flood_network
+from ffnflow.runtime.devices import claim_device, has_gpu
+from ffnflow.runtime.team import form_team
 from ffnflow.segmentation.stitching import cut_flooded
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.jobs import NetworkBlockJob
@@ -22,8 +23,7 @@ from ffnflow.stages.predictor import Predictor
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.segmenter import Subject
 from ffnflow.stages.sharing import GivenUp, Share, work_through
-from ffnflow.training.devices import claim_device, has_gpu
-from ffnflow.training.team import form_team
+from ffnflow.tasks.ffn.flood_network import flood_network
 
 
 def segment_blocks(job: NetworkBlockJob, machine: Machine) -> None:

@@ -11,12 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.models import SegmentingCard, weights_digest
+from ffnflow.artifacts.segmentations import (
+    SEGMENTATION,
+    FragmentGraph,
+    read_graph,
+    write_segmentation,
+)
+from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.geometry import Box, VoxelSize
-from ffnflow.io import groups
-from ffnflow.io.documents import Arrays
-from ffnflow.io.models import SegmentingCard, weights_digest
-from ffnflow.io.segmentations import SEGMENTATION, FragmentGraph, read_graph, write_segmentation
-from ffnflow.io.statistics import NormalisedVolume
 from ffnflow.metrics.counts import Counts
 from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.stages.image import Image

@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.models import SegmentingCard, check_trusted, read_card, read_weights
+from ffnflow.artifacts.segmentations import SEGMENTATION, describe_flooding
+from ffnflow.artifacts.statistics import of_image
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, show
-from ffnflow.io.documents import Arrays
-from ffnflow.io.labelled import LabelledVolume
-from ffnflow.io.models import SegmentingCard, check_trusted, read_card, read_weights
-from ffnflow.io.references import location
-from ffnflow.io.segmentations import SEGMENTATION, describe_flooding
-from ffnflow.io.statistics import of_image
+from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.team import form_team
 from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.settings.base import explained
 from ffnflow.settings.ffn import flood_problems
@@ -27,8 +27,8 @@ from ffnflow.stages.image import as_learnt
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.segmenter import Segmenter, Subject
 from ffnflow.stages.sharing import sole_writer
-from ffnflow.training.devices import claim_device
-from ffnflow.training.team import form_team
+from ffnflow.volumes.labelled import LabelledVolume
+from ffnflow.volumes.references import location
 
 log = logging.getLogger(__name__)
 

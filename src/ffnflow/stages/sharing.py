@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from ffnflow import layout
-from ffnflow.comm import Comm
+from ffnflow.artifacts.journal import Journal
 from ffnflow.errors import InterruptedRun
-from ffnflow.io.journal import Journal
-from ffnflow.io.lock import Lock
+from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.lock import Lock
 from ffnflow.stages.runner import Machine
 
 log = logging.getLogger(__name__)

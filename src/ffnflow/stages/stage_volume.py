@@ -5,13 +5,13 @@ import logging
 import numpy as np
 
 from ffnflow import layout
-from ffnflow.io import groups
-from ffnflow.io.atomic import atomic_folder
-from ffnflow.io.volumes import open_volume
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.atomic import atomic_folder
 from ffnflow.settings.jobs import StagingJob
 from ffnflow.settings.volumes import box_in
 from ffnflow.stages.runner import Machine
 from ffnflow.stages.sharing import with_progress
+from ffnflow.volumes.volume import open_volume
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import uuid
 
 import numpy as np
 
-from ffnflow.io import groups
-from ffnflow.io.documents import Arrays
-from ffnflow.io.journal import Journal
-from ffnflow.io.segmentations import (
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.journal import Journal
+from ffnflow.artifacts.segmentations import (
     SEGMENTATION,
     Edges,
     FragmentGraph,

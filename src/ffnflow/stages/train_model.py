@@ -9,27 +9,27 @@ from statistics import fmean
 from typing import Any, cast
 
 from ffnflow import layout
+from ffnflow.artifacts.atomic import write_text
+from ffnflow.artifacts.checkpoints import MAIN_PART, checkpoint_of
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.manifest import Manifest
+from ffnflow.artifacts.models import Normalisation, read_card, read_weights, weights_digest
+from ffnflow.artifacts.statistics import VolumeStatistics
+from ffnflow.artifacts.training import Training
 from ffnflow.augment.image import check_grey_range
 from ffnflow.errors import UserError
+from ffnflow.evaluation.held_out import read_held_out
 from ffnflow.geometry import has_thick_sections
-from ffnflow.io.atomic import write_text
-from ffnflow.io.checkpoints import MAIN_PART, checkpoint_of
-from ffnflow.io.documents import Arrays
-from ffnflow.io.manifest import Manifest
-from ffnflow.io.models import Normalisation, read_card, read_weights, weights_digest
-from ffnflow.io.statistics import VolumeStatistics
-from ffnflow.io.training import Training
+from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.team import form_team
 from ffnflow.settings.jobs import TrainJob
 from ffnflow.stages.checkpoint_folders import choose_folder, lock_training
-from ffnflow.stages.held_out import read_held_out
 from ffnflow.stages.runner import Machine
 from ffnflow.tasks.create import create_scoring_task, create_task, task_hooks
-from ffnflow.training.devices import claim_device
 from ffnflow.training.examples import Examples, Records
 from ffnflow.training.hooks.validation import Validation
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
-from ffnflow.training.team import form_team
 
 log = logging.getLogger(__name__)
 

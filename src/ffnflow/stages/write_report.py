@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from ffnflow import layout
-from ffnflow.io.atomic import write_text
-from ffnflow.io.documents import write_json
-from ffnflow.io.statistics import VolumeStatistics
+from ffnflow.artifacts.atomic import write_text
+from ffnflow.artifacts.documents import write_json
+from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.report.page import render, versions
 from ffnflow.report.results import RunResult
 from ffnflow.report.tables import as_csv, result_tables, stage_table

@@ -6,25 +6,25 @@ import keras
 
 from ffnflow.settings.runs import Run
 from ffnflow.tasks.affinity.hooks import affinity_hooks
-from ffnflow.tasks.affinity.task import AffinityTask
-from ffnflow.tasks.ffn.adversarial import AdversarialTask
-from ffnflow.tasks.ffn.task import FfnTask
-from ffnflow.tasks.mask.task import MaskTask
+from ffnflow.tasks.affinity.trainable import AffinityTrainable
+from ffnflow.tasks.ffn.adversarial import AdversarialTrainable
+from ffnflow.tasks.ffn.trainable import FfnTrainable
+from ffnflow.tasks.mask.trainable import MaskTrainable
 from ffnflow.training.hooks.base import Hook
-from ffnflow.training.task import Task
+from ffnflow.training.trainable import Trainable
 
 
-def create_task(run: Run, seed: int = 0) -> Task:
+def create_task(run: Run, seed: int = 0) -> Trainable:
     keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
     keras.utils.set_random_seed(seed % 2**32)  # Keras draws first weights from a global generator
     if run.task == "mask":
-        return MaskTask(run)
+        return MaskTrainable(run)
     if run.task == "affinity":
-        return AffinityTask(run)
-    return AdversarialTask(run, seed) if run.loss.adversary else FfnTask(run)
+        return AffinityTrainable(run)
+    return AdversarialTrainable(run, seed) if run.loss.adversary else FfnTrainable(run)
 
 
-def create_scoring_task(run: Run) -> Task:
+def create_scoring_task(run: Run) -> Trainable:
     """An FFN is scored as it segments: in float32, where nothing overflows."""
     if run.task == "ffn":
         optimizer = run.optimizer.model_copy(update={"precision": "float32"})

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ffnflow.comm import Comm
+from ffnflow.artifacts.documents import Arrays
 from ffnflow.errors import UserError
-from ffnflow.io.documents import Arrays
 from ffnflow.metrics.counts import Counts
+from ffnflow.runtime.comm import Comm
 from ffnflow.training.learner import Learner
-from ffnflow.training.task import Update
+from ffnflow.training.trainable import Update
 
 
 class Backend:

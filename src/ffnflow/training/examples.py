@@ -7,8 +7,8 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.geometry import Vec3
-from ffnflow.io.statistics import NormalisedVolume
 from ffnflow.settings.training import BackendSettings
 
 T = TypeVar("T")

@@ -8,14 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ffnflow.artifacts.checkpoints import MAIN_PART
+from ffnflow.artifacts.documents import Arrays, below, prefixed
 from ffnflow.errors import UserError
-from ffnflow.io.checkpoints import MAIN_PART
-from ffnflow.io.documents import Arrays, below, prefixed
 from ffnflow.models import weights
 from ffnflow.settings.training import OptimizerSettings
 from ffnflow.training.radam import RAdam
 from ffnflow.training.schedule import Schedule
-from ffnflow.training.task import Part, flatten, split
+from ffnflow.training.trainable import Part, flatten, split
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ffnflow.metrics.counts import Counts
-from ffnflow.training import devices
+from ffnflow.runtime import devices
 from ffnflow.training.backends import Backend
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.progress import Mark, Progress
 from ffnflow.training.stopwatch import Stopwatch
-from ffnflow.training.task import Stream, Task, Update
+from ffnflow.training.trainable import Stream, Trainable, Update
 
 
 def _feed(stream: Stream, update: Update) -> tuple[Counts, Any]:
@@ -27,7 +27,7 @@ def _beside_gpu() -> Callable[..., Callable[[], Any]]:
 
 
 def train(
-    task: Task,
+    trainable: Trainable,
     stream: Stream,
     backend: Backend,
     hooks: Sequence[Hook],
@@ -45,7 +45,7 @@ def train(
         if backend.admits():
             batch = batch or stream.next()
             with stopwatch:
-                update = task.gradients(batch, backend.step)
+                update = trainable.gradients(batch, backend.step)
                 feeding = start(_feed, stream, update)
                 backend.apply(update)
             counts, batch = feeding()
@@ -60,7 +60,9 @@ def train(
         progress.now = Mark(backend.step, seconds, backend.sum(totals))
         for hook, is_due in zip(hooks, due, strict=True):
             ending = backend.step >= steps or progress.stopped_early
-            view = View(task, stream, update, progress, hook.last_call(progress), ending or leaving)
+            view = View(
+                trainable, stream, update, progress, hook.last_call(progress), ending or leaving
+            )
             wanted = is_due or (ending and hook.at_end) or (leaving and hook.at_interruption)
             if wanted and hook.is_ready(view):
                 progress.last_calls[hook.name] = progress.now
@@ -68,9 +70,9 @@ def train(
                 progress.stopped_early |= backend.any([bool(wants_to_stop)])[0]
 
 
-def evaluate(task: Task, stream: Stream, steps: int | None = None) -> Counts:
+def evaluate(trainable: Trainable, stream: Stream, steps: int | None = None) -> Counts:
     """The same iteration without the update, until the stream ends or for `steps`."""
     totals = Counts()
     for batch in itertools.islice(iter(stream.next, None), steps):
-        totals += stream.feed(task.forward(batch))
+        totals += stream.feed(trainable.forward(batch))
     return totals

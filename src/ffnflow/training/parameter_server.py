@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ffnflow.io.documents import Arrays
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.runtime.team import Team
 from ffnflow.settings.training import RunSettings
 from ffnflow.training.backends import Backend
 from ffnflow.training.learner import Learner
-from ffnflow.training.task import Update
-from ffnflow.training.team import Team
+from ffnflow.training.trainable import Update
 
 _IDLE_SECONDS = 0.02
 

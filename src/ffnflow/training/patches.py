@@ -7,11 +7,11 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ffnflow.io.documents import Arrays
+from ffnflow.artifacts.documents import Arrays
 from ffnflow.metrics.counts import Counts
 from ffnflow.settings.training import BackendSettings
 from ffnflow.training.examples import Examples, Prefetcher, Slots
-from ffnflow.training.task import KEPT_IN_TRAINING, Finished
+from ffnflow.training.trainable import KEPT_IN_TRAINING, Finished
 
 
 class Batch(NamedTuple):

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from ffnflow.artifacts.manifest import Manifest
+from ffnflow.artifacts.tfrecord import first_record_bytes, is_gzip
 from ffnflow.errors import UserError, raise_if_passing
 from ffnflow.geometry import Vec3, vec3
-from ffnflow.io.manifest import Manifest
-from ffnflow.io.tfrecord import first_record_bytes, is_gzip
 from ffnflow.settings import limits
 
 _FEATURES_XYZ = {

@@ -7,9 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 from ffnflow import layout
+from ffnflow.artifacts.atomic import remove_partial_files
+from ffnflow.artifacts.checkpoints import Checkpoint, Checkpoints
 from ffnflow.errors import InterruptedRun
-from ffnflow.io.atomic import remove_partial_files
-from ffnflow.io.checkpoints import Checkpoint, Checkpoints
+from ffnflow.runtime.team import Team
 from ffnflow.settings.training import RunSettings
 from ffnflow.training import loop
 from ffnflow.training.backends import Backend, HorovodBackend, MpiBackend
@@ -25,8 +26,7 @@ from ffnflow.training.learner import Learner
 from ffnflow.training.parameter_server import ParameterServerBackend, Server
 from ffnflow.training.progress import Progress
 from ffnflow.training.schedule import Schedule
-from ffnflow.training.task import Task
-from ffnflow.training.team import Team
+from ffnflow.training.trainable import Trainable
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +46,13 @@ class Session:
     """Trains in `folder`, from its newest checkpoint if it has one."""
 
     def __init__(
-        self, task: Task, run: RunSettings, folder: Path, planned_steps: int, team: Team
+        self, trainable: Trainable, run: RunSettings, folder: Path, planned_steps: int, team: Team
     ) -> None:
-        self._task, self._run, self._folder, self._team = task, run, folder, team
+        self._trainable, self._run, self._folder, self._team = trainable, run, folder, team
         self.slots = Slots(run.batch_size, team.peers.rank, run.workers)
         schedule = Schedule(run.schedule, run.workers, run.batch_size, planned_steps)
         share = slice(team.peers.rank, None, team.peers.size) if team.serves else None
-        self.backend = _create_backend(run, team, Learner(task.parts, schedule, share))
+        self.backend = _create_backend(run, team, Learner(trainable.parts, schedule, share))
 
     def train(
         self,
@@ -83,7 +83,7 @@ class Session:
         hooks: Sequence[Hook],
         initial: Checkpoint | None,
     ) -> tuple[int, Progress]:
-        task, backend = self._task, self.backend
+        trainable, backend = self._trainable, self.backend
         progress, slots, in_flight = resume(Checkpoints(self._folder), initial, backend, self.slots)
         first_step = progress.now.step
         if backend.comm.rank == 0:
@@ -91,10 +91,10 @@ class Session:
             for hook in hooks:
                 hook.cut_back(first_step)
         self._warn_if_past_decay()
-        with closing(task.stream(examples, slots, training=True)) as stream:
+        with closing(trainable.stream(examples, slots, training=True)) as stream:
             if in_flight:
                 stream.restore(in_flight)
-            loop.train(task, stream, backend, hooks, progress, self._run.steps, interrupted)
+            loop.train(trainable, stream, backend, hooks, progress, self._run.steps, interrupted)
         backend.close()
         return first_step, progress
 

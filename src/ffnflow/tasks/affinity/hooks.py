@@ -6,12 +6,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from ffnflow.io.atomic import atomic_path, remove_partial_files
+from ffnflow.artifacts.atomic import atomic_path, remove_partial_files
 from ffnflow.models.unet import EMBEDDING
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.dense import AnyUNet
 from ffnflow.tasks.affinity.stream import AffinityStream
-from ffnflow.tasks.affinity.task import AffinityTask
+from ffnflow.tasks.affinity.trainable import AffinityTrainable
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.hooks.table import TableHook
 from ffnflow.training.progress import Progress
@@ -39,11 +39,11 @@ class Snapshots(Hook):
                 path.unlink()
 
     def __call__(self, view: View) -> None:
-        task, stream, self._first_is_due = view.task, view.stream, False
-        assert isinstance(task, AffinityTask) and isinstance(stream, AffinityStream)
+        trainable, stream, self._first_is_due = view.trainable, view.stream, False
+        assert isinstance(trainable, AffinityTrainable) and isinstance(stream, AffinityStream)
         batch, examples = stream.next(), stream.active
         assert batch
-        loss, arrays = task.inspect(batch)
+        loss, arrays = trainable.inspect(batch)
         arrays |= {"raw": batch.image, "targets": batch.targets, "weights": batch.weights}
         arrays["labels"] = np.stack([example.labels for example in examples])[..., None]
         path = self._folder / f"batch_{view.step}.hdf"

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.augment.image import augmented_image
 from ffnflow.augment.transform import Cut, Transform
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, has_thick_sections
-from ffnflow.io.documents import Arrays
-from ffnflow.io.statistics import NormalisedVolume
 from ffnflow.metrics.boundaries import boundary_pictures, count_boundaries
 from ffnflow.metrics.counts import Counts
 from ffnflow.sampling.locations import random_volume, random_voxel
 from ffnflow.settings.affinity import AffinityRun
-from ffnflow.targets.affinities import affinities, affinity_mask, balanced, grow_boundary
+from ffnflow.tasks.affinity.targets import affinities, affinity_mask, balanced, grow_boundary
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.patches import Batch, PatchStream
 

@@ -3,17 +3,17 @@
 import tensorflow as tf
 
 from ffnflow.metrics.counts import Counts, ratio
-from ffnflow.models.discriminators import build_discriminator
-from ffnflow.models.losses import cross_entropy, probabilities
 from ffnflow.settings.ffn import FfnRun
+from ffnflow.tasks.ffn.discriminators import build_discriminator
+from ffnflow.tasks.ffn.losses import cross_entropy, probabilities
 from ffnflow.tasks.ffn.stream import Batch
-from ffnflow.tasks.ffn.task import FfnTask
-from ffnflow.training.task import Part, Update
+from ffnflow.tasks.ffn.trainable import FfnTrainable
+from ffnflow.training.trainable import Part, Update
 
 ADVERSARY = "adversary"
 
 
-class AdversarialTask(FfnTask):
+class AdversarialTrainable(FfnTrainable):
     def __init__(self, run: FfnRun, seed: int) -> None:
         super().__init__(run)
         assert run.loss.adversary

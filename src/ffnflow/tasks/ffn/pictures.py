@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from ffnflow.io.documents import Arrays
+from ffnflow.artifacts.documents import Arrays
 
 _PLANES = {"xy": 0, "xz": 1, "yz": 2}
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ffnflow.artifacts.documents import Arrays
 from ffnflow.augment.image import augmented_image
 from ffnflow.augment.transform import Transform
 from ffnflow.geometry import Box, Vec3, add, half, vec3
-from ffnflow.io.documents import Arrays
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import count_patch, logit
 from ffnflow.sampling.moves import FaceWalk, GridWalk, Walk, grid_offsets
@@ -19,7 +19,7 @@ from ffnflow.settings.augment import Augment
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.tasks.ffn.pictures import centre_slices
 from ffnflow.training.examples import Examples, Prefetcher, Slots
-from ffnflow.training.task import KEPT_IN_TRAINING, Finished
+from ffnflow.training.trainable import KEPT_IN_TRAINING, Finished
 
 
 class Batch(NamedTuple):

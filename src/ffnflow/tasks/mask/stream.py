@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.augment.image import augmented_image
 from ffnflow.augment.transform import Transform
 from ffnflow.geometry import Box, Window
-from ffnflow.io.documents import Arrays
-from ffnflow.io.statistics import NormalisedVolume
 from ffnflow.metrics.classes import count_confusion
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.overlays import overlays

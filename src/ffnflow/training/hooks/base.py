@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from ffnflow.metrics.counts import Counts, ratio
 from ffnflow.training.progress import Mark, Progress
-from ffnflow.training.task import Stream, Task, Update
+from ffnflow.training.trainable import Stream, Trainable, Update
 
 
 @dataclass(frozen=True)
 class View:
     """For reading only."""
 
-    task: Task
+    trainable: Trainable
     stream: Stream
     update: Update | None  # this rank's latest
     progress: Progress

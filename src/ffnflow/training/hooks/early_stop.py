@@ -19,7 +19,7 @@ class EarlyStopper(Hook):
         return view.counts["patches"] >= self._settings.min_patches
 
     def __call__(self, view: View) -> bool:
-        precision, recall = (view.scores[key] for key in view.task.headline[:2])
+        precision, recall = (view.scores[key] for key in view.trainable.headline[:2])
         if enough := min(precision, recall) > self._settings.score:
             log.info(
                 f"Stopping early at step {view.step}, with precision {precision:.3f} and "

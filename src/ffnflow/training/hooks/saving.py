@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ffnflow.io.checkpoints import Checkpoint, Checkpoints
-from ffnflow.io.documents import Arrays, below, prefixed
+from ffnflow.artifacts.checkpoints import Checkpoint, Checkpoints
+from ffnflow.artifacts.documents import Arrays, below, prefixed
 from ffnflow.settings.training import RecordSettings
 from ffnflow.training.backends import Backend
 from ffnflow.training.examples import Slots

@@ -17,7 +17,7 @@ class StatusLine(Hook):
 
     def __call__(self, view: View) -> None:
         scores = view.scores
-        shown = "  ".join(f"{key} {scores[key]:.3f}" for key in view.task.headline)
+        shown = "  ".join(f"{key} {scores[key]:.3f}" for key in view.trainable.headline)
         left = timedelta(seconds=round(max(self._steps - view.step, 0) * view.seconds_per_step))
         log.info(
             f"step {view.step}/{self._steps}  loss {view.loss:.3f}  {shown}  "

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ffnflow.settings.training import RecordSettings
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.learner import Learner
-from ffnflow.training.task import split
+from ffnflow.training.trainable import split
 
 
 class Summaries(Hook):
@@ -42,7 +42,7 @@ class Summaries(Hook):
                 panels = panels.reshape(*panels.shape[:3], -1)  # grey has a channel too
                 tf.summary.image(f"final_{plane}", panels, max_outputs=len(panels))
             if self._histograms and view.update:
-                variables = view.task.parts[view.update.part].variables
+                variables = view.trainable.parts[view.update.part].variables
                 gradients = split(view.update.gradient, variables)
                 for variable, gradient in zip(variables, gradients, strict=True):
                     tf.summary.histogram(f"weights/{variable.path}", variable.value)

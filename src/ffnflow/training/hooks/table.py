@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ffnflow.io.atomic import write_text
+from ffnflow.artifacts.atomic import write_text
 from ffnflow.training.hooks.base import Hook
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from ffnflow.io.atomic import write_text
+from ffnflow.artifacts.atomic import write_text
 from ffnflow.metrics.counts import Counts, ratio
 from ffnflow.settings.training import RunSettings
 from ffnflow.training.hooks.base import Hook, View

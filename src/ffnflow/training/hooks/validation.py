@@ -4,14 +4,14 @@ import logging
 from contextlib import closing
 from pathlib import Path
 
-from ffnflow.io.checkpoints import MAIN_PART, model_weights
+from ffnflow.artifacts.checkpoints import MAIN_PART, model_weights
 from ffnflow.models import weights
 from ffnflow.training import loop
 from ffnflow.training.backends import Backend
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.hooks.base import View
 from ffnflow.training.hooks.table import TableHook
-from ffnflow.training.task import Task
+from ffnflow.training.trainable import Trainable
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Validation(TableHook):
         self,
         path: Path,
         every_steps: int,
-        twin: Task,
+        twin: Trainable,
         examples: Examples,
         backend: Backend,
         slots: Slots,

@@ -1,0 +1,1 @@
+"""How good a model or a segmentation is, judged on held-out volumes."""

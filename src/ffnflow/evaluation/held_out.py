@@ -1,0 +1,49 @@
+"""A run's held-out examples, and what judging its weights on them yields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from ffnflow import layout
+from ffnflow.artifacts.documents import Arrays, read_json
+from ffnflow.artifacts.models import ModelCard, Normalisation
+from ffnflow.artifacts.statistics import NormalisedVolume, VolumeStatistics
+from ffnflow.geometry import vec3
+from ffnflow.training.examples import Examples
+
+
+@dataclass(frozen=True)
+class Assessment:
+    merit: tuple[float, ...]  # orders checkpoints; higher is better
+    result: dict[str, Any]  # `scores` and `counts`, and the same for each of its `volumes`
+    pictures: Arrays  # by a list in the result and a place in that, such as "patches/0"
+
+
+class Scorer(Protocol):
+    headline: Sequence[str]  # the scores for the log
+
+    def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
+        """`chosen` is that of the same weights on validation, whose choices then hold."""
+
+    def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
+        """The card to save with these weights."""
+
+
+def open_held_out(
+    name: str, normalisation: Normalisation, membrane: bool, volumes_open: int
+) -> NormalisedVolume:
+    statistics = VolumeStatistics.read(layout.statistics(name))
+    return statistics.seen_by(normalisation, membrane).open(volumes_open)
+
+
+def read_held_out(path: Path, normalisation: Normalisation, membrane: bool) -> dict[str, Examples]:
+    """By role."""
+    roles = read_json(path, "held-out centres")
+    count = len({name for records in roles.values() for name, _ in records})
+    examples = {}
+    for role, records in roles.items():
+        names = sorted({name for name, _ in records})
+        volumes = {name: open_held_out(name, normalisation, membrane, count) for name in names}
+        examples[role] = Examples(volumes, [(name, vec3(center)) for name, center in records])
+    return examples

@@ -1,0 +1,182 @@
+"""Judges a model by its segmentations of whole held-out volumes."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ffnflow import layout
+from ffnflow.artifacts.atomic import atomic_folder
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.models import ModelCard, SegmentingCard, read_card
+from ffnflow.artifacts.segmentations import describe_filters
+from ffnflow.evaluation.held_out import Assessment, open_held_out
+from ffnflow.evaluation.segmented import Pictured, Segmented, Truth, scores_of
+from ffnflow.metrics import objects
+from ffnflow.metrics.counts import Counts
+from ffnflow.settings.base import Settings
+from ffnflow.settings.jobs import EvaluateJob
+from ffnflow.settings.stages import MOST_PICTURES
+from ffnflow.stages.segmenter import Segmenter
+from ffnflow.stages.segmenting import create_segmenter
+
+log = logging.getLogger(__name__)
+
+THRESHOLDS = [step / 50 for step in range(1, 51)]
+_MISTAKES = 10  # of each kind
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One candidate's counts, by threshold and volume."""
+
+    index: int
+    counts: dict[float, dict[str, Counts]]
+    threshold: float
+    merit: tuple[float, ...]
+
+    def scores(self, threshold: float) -> dict[str, float]:
+        return scores_of(sum(self.counts[threshold].values(), Counts()))
+
+
+class SegmentScorer:
+    """Every graph that is tried is kept, so that a new threshold or candidate repeats nothing."""
+
+    headline: Sequence[str] = ("voi_split", "voi_merge", "normalised_run_length", "threshold")
+
+    def __init__(self, card: SegmentingCard, job: EvaluateJob) -> None:
+        self._job, self._files, run = job, layout.RunFiles(job.label), job.run
+        candidates: Sequence[Settings] = run.trials if run.task == "ffn" else [card.segmentation]
+        self._cards = [card.model_copy(update={"segmentation": one}) for one in candidates]
+        count = sum(map(len, job.segmented.values()))
+        self._truths = {
+            role: {
+                name: Truth(
+                    open_held_out(name, card.normalisation, card.model.membrane, count),
+                    card,
+                    job.skeletons.get(name),
+                )
+                for name in names
+            }
+            for role, names in job.segmented.items()
+        }
+        self._used: set[Path] = set()
+
+    def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
+        indices = [chosen.result["candidate"]] if chosen else range(len(self._cards))
+        trials = [self._try(role, arrays, index, chosen) for index in indices]
+        best = max(trials, key=lambda trial: self._merit(trial.counts[trial.threshold]))
+        card = self._cards[best.index]
+        result, pictures = self._describe(role, arrays, best)
+        result["scores"]["sections_alone"] = not card.model.spans_sections
+        if card.segmentation.merges:
+            result["scores"]["threshold"] = best.threshold
+            result["curve"] = [{"threshold": one, **best.scores(one)} for one in best.counts]
+        result["candidate"], result["settings"] = best.index, card.segmentation.changed()
+        result["trials"] = [
+            {
+                "settings": self._cards[trial.index].segmentation.changed(),
+                "scores": trial.scores(trial.threshold),
+            }
+            for trial in trials
+        ]
+        return Assessment(best.merit, result, pictures)
+
+    def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
+        card = self._cards[chosen.result["candidate"] if chosen else 0]
+        threshold = self._threshold(card, chosen)
+        with atomic_folder(self._files.segmentations) as folder:
+            for truths in self._truths.values():
+                for name, truth in truths.items():
+                    segmenter = self._segmenter(card, truth, arrays)
+                    segmenter.write(folder / f"{name}.h5", segmenter.graph(), threshold)
+        for stale in set(self._files.fragments.glob("*")) - self._used:
+            stale.unlink()
+        if not card.segmentation.merges:
+            return card
+        settings = card.segmentation.model_copy(update={"threshold": threshold})
+        return card.model_copy(update={"segmentation": settings})
+
+    def _try(self, role: str, arrays: Arrays, index: int, chosen: Assessment | None) -> _Trial:
+        card = self._cards[index]
+        settings, threshold = card.segmentation, self._threshold(card, chosen)
+        thresholds = THRESHOLDS if settings.merges else [threshold]
+        counts: dict[float, dict[str, Counts]] = {
+            one: {} for one in sorted({*thresholds, threshold})
+        }
+        for name, truth in self._truths[role].items():
+            segmented = self._segment(card, truth, arrays)
+            for one in counts:
+                counts[one][name] = segmented.counts(one)
+            del segmented  # before the next one is made
+        merits = {one: self._merit(counts[one]) for one in thresholds}
+        best = max(thresholds, key=lambda one: (merits[one], -abs(one - settings.usual_threshold)))
+        if role == "validation" and settings.threshold is None:
+            threshold = best
+        # The merit is the best threshold's, so that a given one does not choose another checkpoint.
+        trial = _Trial(index, counts, threshold, merits[best])
+        if len(self._cards) > 1 and not chosen:
+            scores = trial.scores(threshold)
+            figures = (f"{key} {scores[key]:.3f}" for key in self.headline if key in scores)
+            log.info(f"Candidate {index + 1}/{len(self._cards)}: {'  '.join(figures)}")
+        return trial
+
+    def _merit(self, by_volume: Mapping[str, Counts]) -> tuple[float, ...]:
+        scores = scores_of(sum(by_volume.values(), Counts()))
+        by_voi, by_length = -scores.get("voi", 0), scores.get("run_length_nm", 0)
+        # Filled, an empty segmentation is one segment, whose VOI beats that of a very split one.
+        has_segments = bool(scores.get("coverage") or scores.get("correct_edges"))
+        order = (by_length, by_voi) if self._job.choose_by == "run_length" else (by_voi, by_length)
+        return has_segments, *order
+
+    def _describe(self, role: str, arrays: Arrays, trial: _Trial) -> tuple[dict[str, Any], Arrays]:
+        """The volumes are segmented again, from the cache, so that one is held at a time."""
+        truths, card, threshold = self._truths[role], self._cards[trial.index], trial.threshold
+        shown: dict[str, list[Pictured]] = {"slices": [], **{kind: [] for kind in objects.KINDS}}
+        sizes, total, volumes = Counts(), Counts(), {}
+        for name, truth in truths.items():
+            segmented, counts = self._segment(card, truth, arrays), trial.counts[threshold][name]
+            making = segmented.making(threshold) + {"voxels": counts["voxels"]}
+            volumes[name] = {"scores": scores_of(counts), "counts": making}
+            if not making["segments"]:
+                log.warning(f"Warning: {name} is left without segments. {describe_filters(making)}")
+            sizes, total = sizes + segmented.by_size(threshold), total + making
+            shown["slices"] += segmented.slices(threshold, -(-MOST_PICTURES // len(truths)))
+            for kind in objects.KINDS:
+                shown[kind] += segmented.mistakes(threshold, kind, _MISTAKES)
+            del segmented
+        slices = sorted(shown["slices"], key=lambda one: one.facts["scores"]["voi"])
+        mistakes = [
+            mistake
+            for kind in objects.KINDS
+            for mistake in sorted(shown[kind], key=lambda one: -one.facts["bits"])[:_MISTAKES]
+        ]
+        result = {
+            "scores": trial.scores(threshold),
+            "counts": total,
+            "volumes": volumes,
+            "sizes": objects.recall_by_size(sizes),
+        }
+        pictures = Arrays()
+        for key, listed in (("slices", slices), ("mistakes", mistakes)):
+            result[key] = [one.facts for one in listed]
+            pictures |= {f"{key}/{place}": one.picture for place, one in enumerate(listed)}
+        return result, pictures
+
+    def _segmenter(self, card: SegmentingCard, truth: Truth, arrays: Arrays) -> Segmenter:
+        segmenter = create_segmenter(card, truth, arrays, self._files.fragments)
+        self._used |= segmenter.cached_files()
+        return segmenter
+
+    def _segment(self, card: SegmentingCard, truth: Truth, arrays: Arrays) -> Segmented:
+        return Segmented(truth, self._segmenter(card, truth, arrays).graph())
+
+    def _threshold(self, card: SegmentingCard, chosen: Assessment | None) -> float:
+        if chosen:
+            return chosen.result["scores"].get("threshold", 1)
+        if card.segmentation.threshold is None and self._job.initial_model:
+            initial = read_card(self._job.initial_model)
+            assert initial.task != "mask"
+            return initial.segmentation.threshold_or_usual
+        return card.segmentation.threshold_or_usual

@@ -1,0 +1,188 @@
+"""A held-out volume's truth, and what a segmentation of it scores and looks like."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from ffnflow.artifacts.models import SegmentingCard
+from ffnflow.artifacts.segmentations import FragmentGraph
+from ffnflow.artifacts.statistics import NormalisedVolume
+from ffnflow.errors import UserError
+from ffnflow.geometry import Box, Vec3, add, half, vec3
+from ffnflow.metrics import objects
+from ffnflow.metrics.counts import Counts
+from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
+from ffnflow.metrics.overlays import overlays, segment_overlays
+from ffnflow.metrics.skeletons import count_edges, skeleton_scores, skeletonise
+from ffnflow.segmentation.agglomeration import lookup_table
+from ffnflow.segmentation.filling import fill
+from ffnflow.settings.volumes import SkeletonSource
+from ffnflow.stages.segmenter import Subject
+from ffnflow.volumes.skeletons import Skeletons
+
+_SLICE = (1, 256, 256)
+_CLOSE_UP = 96  # of the finest voxels
+
+
+class Pictured(NamedTuple):
+    facts: dict[str, Any]
+    picture: np.ndarray
+
+
+def scores_of(counts: Counts) -> dict[str, float]:
+    """Those that the volumes' truth allows."""
+    scores = segmentation_scores(counts) if counts["voxels"] else {}
+    return scores | (skeleton_scores(counts) if counts["skeleton_nm"] else {})
+
+
+def _numbered(ids: np.ndarray, first: int, second: int) -> np.ndarray:
+    """1 for `first`, and 2 for `second` if that is another id."""
+    return np.where(ids == first, np.uint8(1), np.uint8(2) * (ids == second))
+
+
+class Truth(Subject):
+    """Arrays are read on demand, so that one volume at a time is held."""
+
+    def __init__(
+        self, volume: NormalisedVolume, card: SegmentingCard, traced: SkeletonSource | None
+    ) -> None:
+        super().__init__(volume, card)
+        self._traced = traced
+
+    def labels(self) -> np.ndarray:
+        labels = self.volume.labels(box := self.volume.label_box)
+        return labels.astype(np.uint64) * self.volume.known(box, labels)
+
+    @functools.cached_property
+    def skeletons(self) -> Skeletons:
+        if self._traced:
+            traced = self.volume.skeletons(self._traced)
+            known = self.volume.known(box := self.volume.label_box, self.volume.labels(box))
+            traced = traced.keeping(known[tuple(traced.voxels.T)])
+            if not len(traced.edges):
+                raise UserError(f"Every edge of {self._traced.path} is ignored or excluded.")
+            return traced
+        if self.spans_sections:
+            return skeletonise(self.labels(), self.voxel_size)
+        return Skeletons.joined([])
+
+
+class Segmented:
+    """For the VOI and the mistakes, unsegmented voxels take the nearest fragment."""
+
+    def __init__(self, truth: Truth, graph: FragmentGraph) -> None:
+        self._truth, self._graph, self._labels = truth, graph, truth.labels()
+        self._nodes = tuple(truth.skeletons.voxels.T)
+        self._filled = graph.fragments
+        if not graph.fragments.all():
+            self._filled = fill(graph.fragments, truth.spacing)[0]
+        # The sections of a 2-D stack have nothing to do with each other.
+        whole = Box.of_shape(self._labels.shape)
+        self._parts = [whole] if truth.spans_sections else list(whole.blocks((1, *whole.shape[1:])))
+        self._tables = self._overlaps(self._labels, self._filled)
+        self._segmented = int(np.count_nonzero((self._labels != 0) & (graph.fragments != 0)))
+
+    def _overlaps(self, labels: np.ndarray, fragments: np.ndarray) -> list[Overlaps]:
+        return [
+            Overlaps.total(map(Overlaps.of, labels[part.slices], fragments[part.slices]))
+            for part in self._parts
+        ]
+
+    def counts(self, threshold: float) -> Counts:
+        lookup, skeletons = lookup_table(self._graph, threshold), self._truth.skeletons
+        counts = sum((table.relabelled(lookup).counts() for table in self._tables), Counts())
+        counts["segmented"] = self._segmented
+        if len(skeletons.edges):
+            at_nodes = lookup[self._graph.fragments[self._nodes]]
+            counts += count_edges(skeletons, at_nodes, self._truth.voxel_size)
+        return counts
+
+    def making(self, threshold: float) -> Counts:
+        """What the segmentation cost, and what came of it."""
+        segments = int(lookup_table(self._graph, threshold).max())
+        return Counts(self._graph.tally, segments=segments, inference_voxels=self._labels.size)
+
+    def by_size(self, threshold: float) -> Counts:
+        lookup = lookup_table(self._graph, threshold)
+        tables = self._overlaps(self._labels, self._graph.fragments)
+        return sum((objects.count_by_size(one.relabelled(lookup)) for one in tables), Counts())
+
+    def slices(self, threshold: float, most: int) -> Iterator[Pictured]:
+        """The middles of evenly spaced sections, each with its own scores."""
+        whole, lookup = Box.of_shape(self._labels.shape), lookup_table(self._graph, threshold)
+        _, y, x = half(whole.shape)
+        labelled = np.flatnonzero(self._labels.any(axis=(1, 2))).tolist()
+        for z in labelled[:: -(-len(labelled) // most) or 1]:
+            shown = Box.around((z, y, x), _SLICE) & whole
+            labels, segments, filled = (
+                array[shown.slices][0]
+                for array in (self._labels, self._graph.fragments, self._filled)
+            )
+            if labels.any():
+                counts = Overlaps.of(labels, lookup[filled]).counts()
+                counts["segmented"] = int(np.count_nonzero(segments[labels != 0]))
+                facts = {"scores": scores_of(counts), "counts": {"voxels": counts["voxels"]}}
+                picture = segment_overlays(self._image(shown)[0], labels, lookup[segments])
+                yield Pictured(self._place((z, y, x)) | facts, picture)
+
+    def mistakes(self, threshold: float, kind: objects.Kind, most: int) -> Iterator[Pictured]:
+        """Without labels, the skeletons' nodes stand for them."""
+        labels, tables, is_sparse = self._labels, self._tables, not self._labels.any()
+        if is_sparse:
+            labels = np.zeros(labels.shape, np.uint32)
+            labels[self._nodes] = self._truth.skeletons.owners
+            tables = self._overlaps(labels, self._filled)
+        lookup, scored = lookup_table(self._graph, threshold), np.count_nonzero(labels)
+        found = [
+            (mistake, part)
+            for part, table in zip(self._parts, tables, strict=True)
+            for mistake in objects.worst(table.relabelled(lookup), kind, most)
+        ]
+        all_segments = lookup[self._filled]
+        for mistake, part in sorted(found, key=lambda one: -one[0].bits)[:most]:
+            truth = _numbered(labels[part.slices], *mistake.objects)
+            segments = _numbered(all_segments[part.slices], *mistake.segments)
+            pieces = truth * segments  # 1 and 2 again, as one of the two is never 2
+            point = objects.meeting_point(pieces == 2, pieces == 1, self._truth.voxel_size)
+            plane, picture = self._close_up(part, point, truth, segments, is_sparse)
+            facts = {
+                "kind": kind,
+                "bits": mistake.bits / scored,
+                "plane": plane,
+                "objects": list(dict.fromkeys(mistake.objects)),
+                "segments": list(dict.fromkeys(mistake.segments)),
+            }
+            yield Pictured(self._place(add(point, part.start)) | facts, picture)
+
+    def _close_up(
+        self, part: Box, point: Vec3, truth: np.ndarray, segments: np.ndarray, is_sparse: bool
+    ) -> tuple[str, np.ndarray]:
+        """The plane through `point` that shows most of both pieces, with square pixels."""
+        stretch = np.round(np.divide(self._truth.voxel_size, min(self._truth.voxel_size)))
+        views = {}
+        for axis, plane in enumerate(("xy", "xz", "yz")):
+            size = np.where(np.arange(3) == axis, 1, np.ceil(_CLOSE_UP / stretch))
+            box = Box.around(point, vec3(size)) & Box.of_shape(part.shape)
+            ours, theirs = (array[box.slices].squeeze(axis) for array in (truth, segments))
+            if is_sparse:
+                ours = ndimage.maximum_filter(ours, 5)
+            areas = np.bincount((ours * theirs).ravel(), minlength=3)[1:]
+            views[plane] = areas.min() * stretch.prod() / stretch[axis], axis, box, ours, theirs
+        plane = max(views, key=lambda one: views[one][0])
+        _, axis, box, ours, theirs = views[plane]
+        image = self._image(box.shift(part.start)).squeeze(axis)
+        picture = overlays(image, ours, np.ones(ours.shape, bool), theirs)
+        for along, times in enumerate(np.delete(stretch, axis), 1):
+            picture = picture.repeat(int(times), along)
+        return plane, picture
+
+    def _image(self, box: Box) -> np.ndarray:
+        volume = self._truth.volume
+        return volume.channels(box.shift(volume.label_box.start))[..., 0]
+
+    def _place(self, point: Vec3) -> dict[str, Any]:
+        truth = self._truth
+        return {"volume": truth.volume.source.name, "center": add(point, truth.region.start)}

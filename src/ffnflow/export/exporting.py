@@ -1,0 +1,158 @@
+"""`ffnflow export`: block by block, on any number of ranks, and on from where it was stopped."""
+
+import importlib.util
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffnflow.artifacts import groups
+from ffnflow.artifacts.exports import EXPORT
+from ffnflow.artifacts.segmentations import SEGMENTATION, read_merges
+from ffnflow.artifacts.unfinished import Unfinished
+from ffnflow.errors import UserError
+from ffnflow.export import meshes, pyramids, webknossos
+from ffnflow.geometry import Box, Tiles, VoxelSize, negate, vec3
+from ffnflow.segmentation.agglomeration import segments_of
+from ffnflow.settings.exports import ExportSettings
+from ffnflow.stages.runner import Machine
+from ffnflow.stages.sharing import sole_writer, work_through
+from ffnflow.volumes.labelled import check_labels
+from ffnflow.volumes.references import location, split_reference, version_of
+from ffnflow.volumes.volume import Volume, open_volume
+
+log = logging.getLogger(__name__)
+
+_MOST_MESHED = 1 << 30  # voxels
+
+
+@dataclass(frozen=True)
+class _Source:
+    volume: Volume
+    dtype: str
+    is_labels: bool
+    voxel_size: VoxelSize
+    offset_nm: VoxelSize
+    lookup: np.ndarray | None = None
+
+    @property
+    def box(self) -> Box:
+        """In voxels from the origin of the space."""
+        return self.volume.box.shift(vec3(np.round(np.divide(self.offset_nm, self.voxel_size))))
+
+    def read(self, box: Box) -> np.ndarray:
+        voxels = self.volume.read(box)
+        return (voxels if self.lookup is None else self.lookup[voxels]).astype(self.dtype)
+
+
+def export(reference: str, output: Path, settings: ExportSettings, machine: Machine) -> None:
+    source, comm = _open(reference, settings), machine.comm
+    comm.ask_chief(EXPORT.check_output, output, location(reference))
+    store = Unfinished(output, EXPORT, groups.digest([version_of(reference), settings.changed()]))
+    store.warn_of_other_work()
+    with sole_writer(output, comm):
+        if not comm.ask_chief(lambda: store.is_whole):
+            if settings.format == "webknossos":
+                comm.ask_chief(_write_agglomerates, source, settings, store.home)
+            else:
+                _write_pyramid(source, settings, store, machine)
+            comm.ask_chief(EXPORT.mark, store.home, store.made_from)
+        comm.ask_chief(store.finish)
+    log.info(f"Wrote {output}.")
+
+
+def _open(reference: str, settings: ExportSettings) -> _Source:
+    volume, (path, dataset) = open_volume(reference), split_reference(reference)
+    is_ours = SEGMENTATION.made_from(path) is not None and dataset in (None, "labels", "fragments")
+    needs_graph = settings.threshold is not None or settings.format == "webknossos"
+    if needs_graph and not (is_ours and dataset != "fragments"):
+        raise UserError(
+            f"{reference} has no graph, which --threshold and webknossos need. Give an output of "
+            "`ffnflow segment`."
+        )
+    is_labels = settings.kind == "labels" if settings.kind else volume.looks_like_labels
+    if settings.meshes is not None and not (is_labels and settings.format == "precomputed"):
+        raise UserError("--meshes needs labels, and --format precomputed.")
+    if settings.meshes is not None and not importlib.util.find_spec("zmesh"):
+        raise UserError("--meshes needs zmesh. Install ffnflow's extra `mesh`.")
+    if settings.meshes == () and volume.box.voxels > _MOST_MESHED:
+        raise UserError(
+            "Meshes of all segments would be millions of files. List ids after --meshes."
+        )
+    if not (size := settings.voxel_size or volume.voxel_size):
+        raise UserError(f"{reference} states no voxel size. Give it as --voxel-size Z,Y,X in nm.")
+    z, y, x = volume.offset_nm or np.multiply(volume.attributes.get("image_origin", 0), size)
+    dtype, lookup = volume.dtype.name if volume.dtype in ("u1", "u2") else "float32", None
+    if is_labels:
+        volume = check_labels(volume)
+        dtype = "uint64" if volume.dtype.itemsize > 4 else "uint32"
+    if is_ours:
+        count, merges = read_merges(path)
+        dtype = webknossos.id_type(count)
+        if settings.threshold is not None:
+            volume = open_volume(f"{path}:fragments")
+            lookup = segments_of(count, merges, settings.threshold)
+    return _Source(volume, dtype, is_labels, size, (z, y, x), lookup)
+
+
+def _write_agglomerates(source: _Source, settings: ExportSettings, folder: Path) -> None:
+    path = split_reference(source.volume.reference)[0]
+    threshold = (
+        source.volume.attributes["threshold"] if settings.threshold is None else settings.threshold
+    )
+    count, (merges, scores) = read_merges(path)
+    lookup, kept = segments_of(count, (merges, scores), threshold), scores > threshold
+    positions = webknossos.fragment_positions(open_volume(f"{path}:fragments"), count)
+    tables = webknossos.agglomerate_tables(
+        lookup, (merges[kept], scores[kept]), positions + source.box.start
+    )
+    webknossos.write_tables(folder, tables)
+
+
+def _write_pyramid(
+    source: _Source, settings: ExportSettings, store: Unfinished, machine: Machine
+) -> None:
+    is_ome, folder, comm = settings.format == "ome-zarr", store.home, machine.comm
+    scales = list(pyramids.levels(source.volume.box if is_ome else source.box, source.voxel_size))
+    create = (
+        pyramids.ome_level
+        if is_ome
+        else partial(pyramids.precomputed_level, labels=source.is_labels)
+    )
+
+    def create_all() -> list[Any]:
+        return [create(folder, number, level, source.dtype) for number, level in enumerate(scales)]
+
+    comm.ask_chief(lambda: len(create_all()))  # they share one header
+    arrays = create_all()
+    blocks = [Tiles(level.box, (pyramids.SHARD,) * 3) for level in scales]
+
+    def write(number: int, index: int) -> None:
+        level = scales[number]
+        box = blocks[number][index] & level.box
+        if number:
+            voxels = pyramids.downsampled(arrays[number - 1], level.factors, box, source.is_labels)
+        else:
+            voxels = source.read(box.shift(negate(level.box.start)))
+        groups.write_zarr(arrays[number][box.slices], voxels, store.output)
+
+    def mesh(index: int) -> None:
+        block = blocks[0][index]
+        box = Box(block.start, block.grow((1, 1, 1)).stop) & scales[0].box
+        labels = arrays[0][box.slices].read().result()
+        meshes.write_meshes(
+            folder, index, labels, box.start, source.voxel_size, settings.meshes or ()
+        )
+
+    for number, tiles in enumerate(blocks):
+        nouns, journal = f"blocks of scale {number}", store.journal(str(number))
+        work_through(partial(write, number), len(tiles), nouns, journal, machine)
+    if settings.meshes is not None:
+        work_through(mesh, len(blocks[0]), "blocks of meshes", store.journal("meshes"), machine)
+        comm.ask_chief(meshes.list_meshes, folder)
+        comm.ask_chief(pyramids.announce_meshes, folder, meshes.FOLDER)
+    if is_ome:
+        comm.ask_chief(pyramids.describe_ome, folder, scales, source.offset_nm, source.is_labels)

@@ -1,0 +1,1 @@
+"""The one driver that applies a model to a volume. Nothing here knows a particular task."""

@@ -1,1 +1,0 @@
-"""Volumes and stored formats."""

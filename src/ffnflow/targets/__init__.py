@@ -1,1 +1,0 @@
-"""What a network is taught, made from labels."""

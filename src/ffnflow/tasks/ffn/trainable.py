@@ -1,0 +1,95 @@
+"""Teaches a network to improve its own guess of the object at the centre."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from ffnflow.artifacts.checkpoints import MAIN_PART
+from ffnflow.metrics.counts import Counts
+from ffnflow.metrics.patches import TARGET_INSIDE, TARGET_OUTSIDE, patch_scores
+from ffnflow.models.winograd_op import WinogradOperation
+from ffnflow.runtime import devices
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.networks import BuiltInNetwork
+from ffnflow.settings.training import Precision
+from ffnflow.tasks.ffn.losses import mask_loss
+from ffnflow.tasks.ffn.network import build_network
+from ffnflow.tasks.ffn.stream import Batch, CanvasStream
+from ffnflow.training.examples import Examples, Slots
+from ffnflow.training.precision import layers_in, with_loss_scaling
+from ffnflow.training.trainable import Part, Update
+
+
+def _step_style(run: FfnRun) -> tuple[Precision, bool]:
+    """The precision, and whether XLA compiles. A user's own network may bear neither."""
+    is_built_in, xla = isinstance(run.model, BuiltInNetwork), run.backend.xla
+    if xla is None:
+        xla = is_built_in and devices.has_gpu() and run.loss.can_be_compiled
+    usual: Precision = "mixed_float16" if is_built_in and devices.has_tensor_cores() else "float32"
+    return run.optimizer.precision or usual, xla
+
+
+class FfnTrainable:
+    headline: tuple[str, ...] = ("precision", "recall", "f1", "f1_at_half")
+
+    def __init__(self, run: FfnRun, tuned: bool = True) -> None:
+        """Unless `tuned`, it is TensorFlow's plain float32 on any device."""
+        self._run, model = run, run.model
+        precision, xla = _step_style(run) if tuned else ("float32", False)
+        with layers_in(precision):
+            network = build_network(model, run.geometry)
+        self.parts = {MAIN_PART: Part(network, run.optimizer, xla)}
+        self._network = network
+        if tuned and precision == "float32" and not xla:
+            self._network = WinogradOperation.if_faster(network, model, run.geometry)
+        self._learn = with_loss_scaling(self._gradient_and_loss, precision, xla)
+        # The batch shrinks as an evaluation runs out of examples.
+        self._predict = tf.function(
+            lambda *inputs: self._network(list(inputs), training=model.adaptive_norm),
+            input_signature=[tf.TensorSpec(given.shape) for given in network.inputs],
+            autograph=False,
+        )
+
+    def stream(self, examples: Examples, slots: Slots, training: bool) -> CanvasStream:
+        return CanvasStream(self._run, examples, slots, training)
+
+    def gradients(self, batch: Batch, step: int) -> Update:
+        gradient, loss, logits = self._learn(*batch, tf.constant(step, "float32"))
+        return Update(MAIN_PART, gradient, Counts(loss_sum=float(loss), losses=1), logits.numpy())
+
+    def forward(self, batch: Batch) -> np.ndarray:
+        return self._predict(batch.image, batch.canvas).numpy()
+
+    def scores(self, counts: Counts) -> dict[str, float]:
+        return patch_scores(counts)
+
+    def merit(self, scores: Mapping[str, float]) -> tuple[float, ...]:
+        return scores["f1"], -scores["patch_loss"]
+
+    def _truth(self, inside: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The target and the weights, as float32."""
+        emphasis = tf.where(inside, float(self._run.loss.object_weight), 1.0)
+        target = tf.where(inside, TARGET_INSIDE, TARGET_OUTSIDE)
+        return target, emphasis * tf.cast(weights, tf.float32)
+
+    def _loss(
+        self, logits: tf.Tensor, target: tf.Tensor, weights: tf.Tensor, step: tf.Tensor
+    ) -> tf.Tensor:
+        return mask_loss(self._run.loss, logits, target, weights, step)
+
+    def _gradient_and_loss(
+        self,
+        scale: tf.Tensor,
+        image: tf.Tensor,
+        canvas: tf.Tensor,
+        inside: tf.Tensor,
+        weights: tf.Tensor,
+        step: tf.Tensor,
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        target, weights = self._truth(inside, weights)
+        with tf.GradientTape() as tape:
+            logits = self._network([image, canvas], training=True)
+            loss = self._loss(logits, target, weights, step)
+            scaled = loss * scale
+        return self.parts[MAIN_PART].gradient(tape, scaled), loss, logits

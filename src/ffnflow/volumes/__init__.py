@@ -1,0 +1,1 @@
+"""Users' data: arrays in any format, labelled volumes, and skeletons."""

@@ -1,0 +1,98 @@
+"""Turns a stored array into a z,y,x volume, and applies the options of its reference."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ffnflow.errors import UserError
+from ffnflow.volumes.formats.sections import by_section
+from ffnflow.volumes.formats.stored import Stored
+
+EQUALISED = "equalised"  # an attribute
+
+_CLAHE_WINDOW, _CLAHE_CLIP = 128, 0.01
+
+
+def as_zyx(stored: Stored, channel: int | None, reference: str) -> Stored:
+    shape = stored.shape
+    axes = stored.axes or {2: "yx", 3: "zyx", 4: "zyxc"}.get(len(shape), "")
+    if not stored.axes and len(shape) == 4 and shape[0] == 1 and shape[3] > 4 and channel is None:
+        axes = "czyx"
+    others = [i for i, axis in enumerate(axes) if axis not in "zyx" and shape[i] > 1]
+    if len(axes) != len(shape) or 0 in shape or len(others) > 1:
+        raise UserError(f"{reference} has the shape {shape}, but a volume is z,y,x.")
+    channels = shape[others[0]] if others else 1
+    if (channel or 0) >= channels:
+        raise UserError(f"{reference}: an array of shape {shape} has no such z,y,x channel.")
+    several = UserError(
+        f"{reference} has the shape {shape}, but a volume is z,y,x. If an axis holds channels "
+        f"that differ, choose one, as in {reference}[0]"
+    )
+    may_be_grey = channel is None and channels > 1
+    if may_be_grey and not (channels in (3, 4) and stored.dtype.kind == "u"):
+        raise several
+    wanted = slice(0, 3) if may_be_grey else slice(channel or 0, (channel or 0) + 1)
+    spatial = [axes.index(axis) for axis in "zyx" if axis in axes]
+    order = [*(i for i in range(len(axes)) if i not in spatial), *spatial]
+
+    def read(at: tuple[slice, ...]) -> np.ndarray:
+        cuts = dict(zip("zyx", at, strict=True))
+        rest = (wanted if i in others else slice(0, 1) for i in range(len(axes)))
+        array = stored.read(tuple(map(cuts.get, axes, rest))).transpose(order)
+        first, *copies = array.reshape(-1, *(cut.stop - cut.start for cut in at))
+        if any((copy != first).any() for copy in copies):
+            raise several
+        return np.ascontiguousarray(first)
+
+    sizes = tuple(shape[axes.index(axis)] if axis in axes else 1 for axis in "zyx")
+    if axes == "zyx":
+        return stored
+    if may_be_grey:  # to refuse colours now
+        read(sample_of(sizes))
+    return replace(stored, shape=sizes, read=read)
+
+
+def sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """A patch of the middle section, which is quick to read in any format."""
+    z, *plane = shape
+    return slice(z // 2, z // 2 + 1), *(
+        slice(max(n // 2 - 64, 0), min(n // 2 + 64, n)) for n in plane
+    )
+
+
+def with_sections_replaced(stored: Stored, bad: tuple[int, ...], reference: str) -> Stored:
+    """Each takes the nearest good one, or the earlier of two."""
+    good = np.setdiff1d(np.arange(count := stored.shape[0]), bad)
+    if max(bad) >= count or not len(good):
+        raise UserError(f"{reference}: list some of the sections 0 to {count - 1} as bad.")
+    stand_ins = {z: int(good[np.abs(good - z).argmin()]) for z in bad}
+
+    def read(at: tuple[slice, ...]) -> np.ndarray:
+        sections = (stand_ins.get(z, z) for z in range(at[0].start, at[0].stop))
+        return np.concatenate([stored.read((slice(z, z + 1), *at[1:])) for z in sections])
+
+    return replace(stored, read=read, is_slow=True)
+
+
+def equalised(stored: Stored, cache_bytes: int) -> Stored:
+    """CLAHE of whole sections, so that a voxel does not depend on the box that is read."""
+    plane = stored.shape[1:]
+
+    def load(z: int) -> np.ndarray:
+        from skimage.exposure import equalize_adapthist
+
+        section = stored.read((slice(z, z + 1), *(slice(0, n) for n in plane)))[0].astype("f4")
+        if not np.isfinite(spread := np.ptp(section)):
+            raise ValueError(f"section {z} holds NaN or infinite values")
+        if not spread:
+            return np.zeros(plane, np.uint8)
+        window = np.minimum(plane, _CLAHE_WINDOW)
+        result = equalize_adapthist((section - section.min()) / spread, window, _CLAHE_CLIP)
+        return np.rint(255 * result).astype(np.uint8)
+
+    read, attributes = (
+        by_section(load, math.prod(plane), cache_bytes),
+        {**stored.attributes, EQUALISED: True},
+    )
+    return replace(stored, dtype=np.dtype("u1"), read=read, attributes=attributes, is_slow=True)

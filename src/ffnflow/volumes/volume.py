@@ -1,0 +1,200 @@
+"""`open_volume`: the one way to read voxels, lazily and by box."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ffnflow.errors import UserError, raise_if_passing
+from ffnflow.geometry import Box, Vec3, VoxelSize, negate, vec3
+from ffnflow.volumes import preparation
+from ffnflow.volumes.formats.chunked import is_chunked, open_chunked
+from ffnflow.volumes.formats.hdf5 import open_hdf5
+from ffnflow.volumes.formats.sections import TIFF_SUFFIXES, open_sections, open_tiff, section_files
+from ffnflow.volumes.formats.stored import Read, Stored
+from ffnflow.volumes.references import OPTIONS, split_options, split_reference
+
+DEFAULT_CACHE_BYTES = 16 << 20
+
+Reader = Callable[[Box], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Volume:
+    reference: str
+    shape: Vec3
+    dtype: np.dtype
+    attributes: Mapping[str, Any]
+    _read: Read
+    levels: int = 0  # of the pyramid that it is one of
+    is_slow: bool = False  # to read at random
+    notes: tuple[str, ...] = ()  # for the user
+
+    @property
+    def box(self) -> Box:
+        return Box.of_shape(self.shape)
+
+    @property
+    def voxel_size(self) -> VoxelSize | None:
+        size = self._triple("resolution") or self._triple("voxel_size")
+        if size and min(size) <= 0:
+            raise UserError(f"{self.reference} states the voxel size {size}; it must be positive.")
+        return size
+
+    @property
+    def offset_nm(self) -> VoxelSize | None:
+        return self._triple("offset")
+
+    @property
+    def is_equalised(self) -> bool:
+        return bool(self.attributes.get(preparation.EQUALISED))
+
+    @property
+    def looks_like_labels(self) -> bool:
+        """Images have at most 16 bits. Our own predictions have fewer too."""
+        is_wide = self.dtype.itemsize > 2 or "image_origin" in self.attributes
+        return self.dtype.kind in "iu" and is_wide
+
+    def as_integers(self) -> "Volume":
+        """Floats stand for labels if they are whole, and too small to have been rounded."""
+        exact = 2 ** (np.finfo(self.dtype).nmant + 1)
+
+        def read(at: tuple[slice, ...]) -> np.ndarray:
+            values = self._read(at)
+            if (wrong := ~((values == values.round()) & (abs(values) < exact))).any():
+                raise UserError(
+                    f"{self.reference} holds the {self.dtype} {values[wrong][0]:g}, but labels "
+                    "must be integers. Check that image and labels are not swapped, or save the "
+                    "labels as uint64."
+                )
+            return values
+
+        labels = replace(self, dtype=np.dtype(np.int64), _read=read)
+        labels.read(Box.of_slices(preparation.sample_of(self.shape)))
+        return labels
+
+    def bounding_boxes(self) -> list[Box]:
+        """The labelled regions that the original tools note in attributes, or else everything."""
+        stated_xyz = [
+            row
+            for key, rows in self.attributes.items()
+            if key.startswith("bounding_boxes")
+            for row in np.reshape(rows, (-1, 2, 3))
+        ]
+        boxes = [Box.of_shape(size[::-1]).shift(vec3(start[::-1])) for start, size in stated_xyz]
+        return boxes or [self.box]
+
+    def read(self, box: Box) -> np.ndarray:
+        assert self.box.covers(box), f"{box} is outside {self.reference}"
+        if not box.voxels:
+            return np.zeros(box.shape, self.dtype)
+        try:
+            return self._read(box.slices).astype(self.dtype, copy=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise_if_passing(error)
+            raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
+
+    def blank(self) -> "Volume":
+        """Of this shape, and 0 everywhere."""
+        zeros = np.broadcast_to(np.uint8(0), self.shape)
+        return Volume(self.reference, self.shape, zeros.dtype, {}, lambda at: zeros[at].copy())
+
+    def in_frame_of(self, image: "Volume") -> tuple["Volume", Box]:
+        """A prediction for a box of `image` takes the image's shape, and reads 0 outside the box.
+
+        Returns it with that box. Any other volume stays as it is.
+        """
+        if not np.array_equal(self.attributes.get("image_shape", ()), image.shape):
+            return self, image.box
+        origin = vec3(self.attributes["image_origin"])
+
+        def read(at: tuple[slice, ...]) -> np.ndarray:
+            return read_padded(self, Box.of_slices(at).shift(negate(origin)), self.box)
+
+        return replace(self, shape=image.shape, _read=read), self.box.shift(origin)
+
+    def _triple(self, key: str) -> VoxelSize | None:
+        if key not in self.attributes:
+            return None
+        try:
+            values = list(map(float, np.ravel(self.attributes[key])))
+            if len(values) == 2 and self.shape[0] == 1:  # a 2-D image
+                values.insert(0, 0.0 if key == "offset" else values[0])
+            z, y, x = values
+        except (TypeError, ValueError):
+            raise UserError(
+                f"{self.reference} has the attribute {key} = {self.attributes[key]!r}; "
+                "it should be three numbers, z,y,x in nm."
+            ) from None
+        return z, y, x
+
+
+def read_padded(volume: Volume, box: Box, bounds: Box) -> np.ndarray:
+    """Voxels outside `bounds` read as 0."""
+    inside = box & bounds
+    if inside == box:
+        return volume.read(box)
+    array = np.zeros(box.shape, volume.dtype)
+    if inside.voxels:
+        array[inside.slices_in(box)] = volume.read(inside)
+    return array
+
+
+def read_mirrored(read: Reader, bounds: Box, box: Box) -> np.ndarray:
+    """Read `box` from a volume that is continued beyond `bounds` by its mirror images."""
+    if bounds.covers(box):
+        return read(box)
+    indices = []
+    for start, stop, first, size in zip(
+        box.start, box.stop, bounds.start, bounds.shape, strict=True
+    ):
+        phase = (np.arange(start, stop) - first) % (2 * size)
+        indices.append(first + np.minimum(phase, 2 * size - 1 - phase))
+    needed = Box(vec3(i.min() for i in indices), vec3(i.max() + 1 for i in indices))
+    return read(needed)[np.ix_(*(i - i.min() for i in indices))]
+
+
+def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volume:
+    """Read an array's header. Up to `cache_bytes` of its chunks stay in memory."""
+    (path, dataset), options = split_reference(reference), split_options(reference)[1]
+    if not path.exists():
+        hint = f" The options in brackets are {OPTIONS}." * str(path).endswith("]")
+        raise UserError(f"{path} does not exist (looked for {path.absolute()}).{hint}")
+    try:
+        stored = _open_stored(path, dataset, options.scale, cache_bytes)
+        if stored.dtype.kind not in "biuf":
+            raise UserError(f"{reference} holds {stored.dtype}; a volume holds integers or floats.")
+        stored = preparation.as_zyx(stored, options.channel, reference)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise_if_passing(error)
+        raise UserError(f"Cannot open {path}: {str(error).split(' [')[0]}") from None
+    if options.scale and not stored.levels:
+        raise UserError(f"{reference}: that array has only one scale.")
+    if options.bad:
+        stored = preparation.with_sections_replaced(stored, options.bad, reference)
+    if options.equalise:
+        stored = preparation.equalised(stored, cache_bytes)
+    native = np.dtype("u1") if stored.dtype.kind == "b" else stored.dtype.newbyteorder("=")
+    facts = stored.levels, stored.is_slow, stored.notes
+    return Volume(reference, vec3(stored.shape), native, stored.attributes, stored.read, *facts)
+
+
+def _open_stored(path: Path, dataset: str | None, scale: int | None, cache_bytes: int) -> Stored:
+    if path.is_dir() and (is_chunked(path) or is_chunked(path / (dataset or ""))):
+        return open_chunked(path, dataset, scale, cache_bytes)
+    if path.is_file() and h5py.is_hdf5(path):
+        return open_hdf5(path, dataset, cache_bytes)
+    if dataset is None and path.is_file() and path.suffix.lower() in TIFF_SUFFIXES:
+        return open_tiff(path, cache_bytes)
+    files = section_files(path) if path.is_dir() else [path] * (path.suffix.lower() == ".png")
+    if files and dataset is None:
+        return open_sections(files, cache_bytes)
+    if files or path.suffix.lower() in TIFF_SUFFIXES:
+        raise UserError(f"{path} has no datasets. Give its path without `:{dataset}`.")
+    raise UserError(
+        f"{path} is none of HDF5, Zarr, N5, Neuroglancer precomputed, TIFF, or a folder of PNG or "
+        f"TIFF sections.{' Unpack it first.' * (path.suffix.lower() in ('.gz', '.zip', '.tar'))}"
+    )
