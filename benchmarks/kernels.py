@@ -151,10 +151,11 @@ def allreduce():
     import tensorflow as tf
 
     from ffnflow.runtime.devices import claim_device
+    from ffnflow.runtime.machine import Machine
     from ffnflow.runtime.team import form_team
     from ffnflow.training.backends import horovod_average
 
-    claim_device(form_team(comm := connect(), 0), BackendSettings(), threads=1, needs_gpu=False)
+    claim_device(form_team(comm := connect(), 0), BackendSettings(), Machine(comm, threads=1))
     size = _task(False).parts["network"].network.count_params()
     gradient, seconds = tf.ones(size), []
     for average in (horovod_average(comm), lambda vector: comm.sum(vector.numpy())):

@@ -2,18 +2,19 @@
 
 import numpy as np
 import zarr
+from ffnflow.stages.segmenting import segment_in_blocks
 from scipy import ndimage
 
-from ffnflow.artifacts.models import AffinityCard, FfnCard, save_model
+from ffnflow.artifacts.models import save_model
 from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings.affinity import AffinityRun
+from ffnflow.settings.cards import AffinityCard, FfnCard
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.runner import Machine
-from ffnflow.stages.segmenting import segment_in_blocks
 from ffnflow.tasks.ffn.network import build_network
 
 

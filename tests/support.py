@@ -22,8 +22,8 @@ from ffnflow.artifacts.checkpoints import Checkpoints
 from ffnflow.artifacts.documents import below
 from ffnflow.planning.plan import Plan
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings.config import parse_config
-from ffnflow.stages.runner import Machine
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

@@ -24,10 +24,10 @@ from ffnflow.artifacts.models import read_card
 from ffnflow.errors import UserError
 from ffnflow.evaluation.score import score
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.stages import affinity_segmenter, segmenting
-from ffnflow.stages.runner import Machine
 
 ROTATE = {"augment__elastic": {"rotation": [0, 90]}, "model__fov": [12, 28, 28]}
 

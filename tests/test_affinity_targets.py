@@ -11,7 +11,6 @@ import tensorflow as tf
 from scipy.special import expit
 from support import assert_same_arrays, blobs, write_volume
 
-from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
 from ffnflow.settings.affinity import AffinityLoss, AffinityRun
@@ -21,6 +20,7 @@ from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.tasks.affinity.targets import affinities, affinity_mask, balanced, grow_boundary
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.radam import RAdam
+from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 
 def whole_affinities(labels, offsets):

@@ -8,7 +8,6 @@ import pytest
 from scipy import ndimage
 from support import write_volume
 
-from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.augment import grey
 from ffnflow.augment.elastic import source_positions
 from ffnflow.augment.transform import Transform
@@ -22,6 +21,7 @@ from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.training.examples import Examples, Slots
+from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 SIZE = (6, 17, 22)
 MISALIGN = {"prob_slip": 0.2, "prob_shift": 0.2, "max_misalign": 2}

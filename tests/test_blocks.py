@@ -15,20 +15,21 @@ from test_flooding import GEOMETRY, cells, oracle, voi
 
 from ffnflow import layout
 from ffnflow.artifacts import groups
-from ffnflow.artifacts.models import FfnCard, save_model
+from ffnflow.artifacts.models import save_model
 from ffnflow.artifacts.segmentations import read_graph
+from ffnflow.cli.applying import segment
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.geometry import Box, Tiles
 from ffnflow.models import weights
 from ffnflow.models.batching import Batched
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.segmentation.agglomeration import contacts
 from ffnflow.segmentation.stitching import cut_watershed, join, numbered
+from ffnflow.settings.cards import FfnCard
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages import flood_segmenter, segment_blocks
-from ffnflow.stages.runner import Machine
-from ffnflow.stages.segmenting import segment
 from ffnflow.tasks.ffn.flood_network import flood_network
 from ffnflow.tasks.ffn.network import build_network
 

@@ -13,7 +13,7 @@ from ffnflow.compat.train_flags import TrainFlags
 from ffnflow.compat.train_mask import MaskFlags
 from ffnflow.errors import UserError
 from ffnflow.runtime.comm import Comm
-from ffnflow.stages.runner import Machine
+from ffnflow.runtime.machine import Machine
 
 NUMBER = r"[\d.e-]+"
 STANDARD = {

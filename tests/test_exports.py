@@ -19,9 +19,9 @@ from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.export import pyramids, webknossos
 from ffnflow.export.exporting import export
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.segmentation.agglomeration import agglomerate, lookup_table
 from ffnflow.settings.exports import ExportSettings
-from ffnflow.stages.runner import Machine
 from ffnflow.volumes.volume import open_volume
 
 SHAPE, SIZE, ORIGIN = (9, 70, 300), (30, 6, 6), (2, 11, 5)

@@ -12,14 +12,14 @@ from support import PREPARE, TINY_AFFINITY, Project, browse, ffnflow, planned_ru
 
 from ffnflow.artifacts.models import read_card
 from ffnflow.artifacts.segmentations import read_graph
+from ffnflow.cli.applying import segment
 from ffnflow.errors import UserError
 from ffnflow.evaluation.score import score
 from ffnflow.metrics.skeletons import skeletonise
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.stages import flood_segmenter
-from ffnflow.stages.runner import Machine
-from ffnflow.stages.segmenting import segment
 
 FINISH = ("evaluate_model", "write_report")
 CANDIDATES = [

@@ -12,6 +12,7 @@ import tensorstore
 import tifffile
 import zarr
 from cloudvolume import CloudVolume
+from ffnflow.stages.image import as_learnt
 from PIL import Image
 from support import PREPARE, Project, assert_same_arrays, planned_rules, write_volume
 
@@ -20,7 +21,6 @@ from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.image import as_learnt
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords

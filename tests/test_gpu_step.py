@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from ffnflow.tasks.create import create_task
 from support import Project, assert_same_arrays
 
 from ffnflow.errors import UserError
 from ffnflow.runtime import devices
 from ffnflow.settings.ffn import FfnRun
-from ffnflow.tasks.create import create_task
 from ffnflow.tasks.ffn.stream import Batch
 
 SGD = {"name": "sgd", "learning_rate": 0.5}

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from ffnflow.tasks.create import create_task
 from scipy.optimize import linprog
 from scipy.special import expit, logit
 from support import Project, assert_same_arrays
 
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.losses import LossSettings
-from ffnflow.tasks.create import create_task
 from ffnflow.tasks.ffn.losses import mask_loss
 from ffnflow.tasks.ffn.stream import Batch
 

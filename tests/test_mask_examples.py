@@ -10,7 +10,6 @@ import pytest
 from scipy import ndimage
 from support import PREPARE, blobs, write_volume
 
-from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.errors import UserError
 from ffnflow.sampling.classes import near_mask
 from ffnflow.settings.mask import MaskRun
@@ -18,6 +17,7 @@ from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords
+from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 
 def volume(path, ignore_ids=(), **arrays):

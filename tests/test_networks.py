@@ -4,13 +4,13 @@ import h5py
 import keras
 import numpy as np
 import pytest
+from ffnflow.tasks.create import create_task
 from support import ROOT, assert_same_arrays, write_volume
 
 from ffnflow.artifacts.models import read_weights
 from ffnflow.errors import UserError
 from ffnflow.models.weights import values
 from ffnflow.settings.ffn import FfnRun
-from ffnflow.tasks.create import create_task
 from ffnflow.tasks.ffn.spectral import spectrally_normalised
 from ffnflow.tasks.ffn.stream import Batch
 

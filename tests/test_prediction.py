@@ -15,7 +15,8 @@ from scipy.special import softmax
 from support import BIN, StopAfter, ffnflow, wait_for, write_volume
 
 from ffnflow import layout
-from ffnflow.artifacts.models import Normalisation, card_of, read_card, read_weights, save_model
+from ffnflow.artifacts.models import card_of, read_card, read_weights, save_model
+from ffnflow.cli.applying import predict
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.geometry import Box, Tiles, Window, round_up
 from ffnflow.inference.tiling import predict_tile
@@ -23,11 +24,11 @@ from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
 from ffnflow.models.unet import UNetBuilder
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
+from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.predict_volume import predict
-from ffnflow.stages.runner import Machine
 
 IMAGE = np.random.default_rng(0).integers(256, size=(7, 29, 38), dtype=np.uint8)
 SMALL = {"num_classes": 3, "encoder": [[3], [4], [4]]}

@@ -2,6 +2,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from ffnflow.tasks.create import create_task
 from support import ffnflow
 
 from ffnflow.artifacts.models import read_card, read_weights
@@ -16,7 +17,6 @@ from ffnflow.models import weights
 from ffnflow.segmentation.seeds import find_seeds
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.tasks.create import create_task
 from ffnflow.tasks.ffn.stream import Batch
 from ffnflow.training.examples import Examples
 

@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 from support import PREPARE, Project, assert_same_arrays, write_volume
 
+from ffnflow.artifacts.checkpoint_folders import lock_training, restart
 from ffnflow.artifacts.checkpoints import Checkpoints
 from ffnflow.artifacts.documents import below
 from ffnflow.artifacts.models import read_card, read_weights
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.runtime.comm import Comm
-from ffnflow.stages.checkpoint_folders import lock_training, restart
-from ffnflow.stages.runner import Machine
+from ffnflow.runtime.machine import Machine
 
 
 @pytest.fixture(autouse=True)

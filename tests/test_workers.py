@@ -13,7 +13,7 @@ from support import BIN, PREPARE, ROOT, Project, assert_same_arrays, run, wait_f
 from ffnflow.errors import UserError
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.devices import assign_gpus, visible_gpus
-from ffnflow.stages.runner import Machine
+from ffnflow.runtime.machine import Machine
 
 
 @pytest.mark.parametrize("backend", ["horovod", "mpi"])

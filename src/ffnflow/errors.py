@@ -38,4 +38,5 @@ def noting(problems: list[str]) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        problems += [str(error)] * (str(error) not in problems)
+        if str(error) not in problems:
+            problems.append(str(error))

@@ -38,6 +38,11 @@ def show(size: Iterable[float]) -> str:
     return "×".join(f"{n:g}" for n in size)
 
 
+def label_of(size: Vec3) -> str:
+    """For a file's name."""
+    return "x".join(map(str, size))
+
+
 def has_thick_sections(voxel_size: VoxelSize | None) -> bool:
     return bool(voxel_size and voxel_size[0] >= 1.5 * min(voxel_size))
 
@@ -147,6 +152,11 @@ class Blocks(Tiles):
     def largest(self) -> Box:
         """Of a block with its overlap."""
         return Box.of_shape(self.size).grow(self.overlap)
+
+    @property
+    def voxels_with_overlap(self) -> int:
+        sides = zip(self.box.shape, self.counts, self.overlap, strict=True)
+        return math.prod(side + 2 * overlap * (count - 1) for side, count, overlap in sides)
 
     def with_overlap(self, index: int) -> Box:
         """A thin last block reaches further back, so that a FOV still fits in it."""

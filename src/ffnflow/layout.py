@@ -15,7 +15,7 @@ SEGMENTATIONS = RESULTS / "segmentations"
 CURVE = "curve.csv"
 VALIDATION_CURVE = "validation.csv"
 
-JOURNALS = "done-*"  # in an unfinished output
+WORK = ".work"  # in an unfinished output: journals, and whatever else is needed only until the end
 MARKER = ".done"  # what Snakemake is told of in a segmentation
 
 STAGED_SECTIONS = 16  # in a chunk of a staged volume, and so in memory at a time
@@ -70,6 +70,14 @@ def job_marker(rule: str, label: str) -> Path:
 
 def unfinished(output: Path) -> Path:
     return output.with_name(f".{output.name}.unfinished")
+
+
+def journal(writer: str) -> str:
+    return f"done-{writer}"
+
+
+def receipt(rule: str, label: str) -> Path:
+    return RESULTS / "provenance" / rule / f"{label}.json"
 
 
 class RunFiles:

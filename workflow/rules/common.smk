@@ -6,13 +6,14 @@ import sys
 from contextlib import contextmanager
 
 from ffnflow import layout
+from ffnflow.artifacts.checkpoint_folders import restart
 from ffnflow.errors import UserError
-from ffnflow.runtime.lock import Lock
 from ffnflow.planning import slurm
 from ffnflow.planning import snakemake as adapters
 from ffnflow.planning.launch import OneMachine
 from ffnflow.planning.plan import Plan
-from ffnflow.stages.checkpoint_folders import restart
+from ffnflow.planning.reruns import Reruns
+from ffnflow.runtime.lock import Lock
 
 
 @contextmanager
@@ -24,9 +25,47 @@ def without_traceback():
         sys.exit(2)
 
 
+def our_job(job):
+    """What the plan has for one of Snakemake's jobs. None for a rule of another workflow."""
+    name = RULES.get(job.rule.name)
+    return name and PLAN.job_for(name, job.wildcards).job
+
+
+def must_run(job):
+    with without_traceback():
+        return our_job(job) and RERUNS.must_run(our_job(job))
+
+
+def prepare():
+    with without_traceback():
+        # Kept on the workflow, so that it is held for as long as Snakemake lives.
+        workflow.ffnflow_lock = Lock(layout.LOCK, "Another Snakemake is at work here")
+        adapters.end_in_one_line_on_ctrl_c(workflow, logger)
+        if SITE:
+            PLACE.take_over(JOBS, alone=workflow.ffnflow_lock.is_enforced)
+            adapters.hand_down(CONFIG, SITE, RERUNS.forced)
+            adapters.decide_retries_with(
+                lambda job: our_job(job) and PLACE.allow_another_try(our_job(job))
+            )
+            adapters.notice_every_end()
+        for name in os.environ.pop(adapters.RESTART_VARIABLE, "").split():
+            restart(name)
+
+
 with without_traceback():
     CONFIG, SITE = adapters.load_settings(config, workflow)
     PLAN = Plan(CONFIG)
+    JOBS = [planned.job for planned in PLAN.all_jobs()]
+    RERUNS = Reruns(JOBS, lambda: adapters.forced_among(JOBS, workflow), logger.info)
+    # In a module, the rules may have other names.
+    renamed = workflow.modifier.modify_rulename
+    RULES = {renamed(job.rule): job.rule for job in JOBS}
+    adapters.keep_outputs_of(our_job)
+    adapters.on_start(workflow, prepare)
+    if workflow.is_main_process:
+        adapters.run_if(must_run)
+        for warning in PLAN.warnings:
+            logger.warning(f"Warning: {warning}")
 
 PLACE = slurm.Cluster(SITE, CONFIG.allow_cpu, logger.warning) if SITE else OneMachine()
 RUN = layout.RunFiles("{run}")
@@ -34,38 +73,10 @@ PREDICTIONS = [
     *map(layout.prediction, PLAN.labels("predict_volume")),
     *map(layout.segmentation_marker, PLAN.labels("stitch_blocks")),
 ]
-
-# In a module, the rules may have other names.
-renamed = workflow.modifier.modify_rulename
-RULES = {renamed(planned.job.rule): planned.job.rule for planned in PLAN.all_jobs()}
+# Ctrl-C ends `cat`, but not `tee`: a job's last words go to its log alone.
+LOGGED_COMMAND = "{params.command} 2>&1 | tee -aip {log.text:q} | cat"
 
 workflow.localrules(*map(renamed, PLACE.login_rules))
-
-if workflow.is_main_process:
-    for warning in PLAN.warnings:
-        logger.warning(f"Warning: {warning}")
-
-
-def prepare():
-    with without_traceback():
-        # Kept on the workflow, so that it is held for as long as Snakemake lives.
-        workflow.ffnflow_lock = Lock(layout.LOCK, "Another Snakemake is at work here")
-        if SITE:
-            jobs = [planned.job for planned in PLAN.all_jobs()]
-            PLACE.take_over(jobs, alone=workflow.ffnflow_lock.is_enforced)
-            adapters.hand_down(CONFIG, SITE)
-            adapters.decide_retries_with(deserves_another_try)
-            adapters.notice_every_end()
-        for name in os.environ.pop(adapters.RESTART_VARIABLE, "").split():
-            restart(name)
-
-
-adapters.on_start(workflow, prepare)
-
-
-def deserves_another_try(job):
-    if name := RULES.get(job.rule.name):
-        return PLACE.allow_another_try(PLAN.job_for(name, job.wildcards).job)
 
 
 def any_label(rule):
@@ -85,9 +96,14 @@ wildcard_constraints:
 
 
 def inputs(rule):
+    """Only what other jobs make. The job's receipt watches the user's own files."""
+
     def files(wildcards):
         planned = PLAN.job_for(rule, wildcards)
-        return [*planned.files(), *map(ancient, planned.waits_for)]
+        # Snakemake would overlook a job that has to run, if one of its ancient inputs is remade.
+        if planned.waits_for and RERUNS.must_run(planned.job):
+            return [*PLAN.made_inputs(planned), *planned.waits_for]
+        return [*PLAN.made_inputs(planned), *map(ancient, planned.waits_for)]
 
     return files
 
@@ -110,11 +126,8 @@ def resources(rule):
     return {name: resource(name) for name in slurm.RESOURCES} if submitted else {}
 
 
-def settings(rule):
-    """The param whose change reruns the job."""
-    return lambda wildcards: PLAN.job_for(rule, wildcards).fingerprint()
-
-
 def command(rule):
     """Snakemake does not track a param that takes `threads`, so a new launcher reruns nothing."""
-    return lambda wildcards, threads: PLACE.command(PLAN.job_for(rule, wildcards), threads)
+    return lambda wildcards, threads: PLACE.command(
+        RERUNS.as_run(PLAN.job_for(rule, wildcards)), threads
+    )

@@ -17,10 +17,9 @@ rule build_coordinates:
     resources:
         **resources("build_coordinates"),
     params:
-        settings=settings("build_coordinates"),
         command=command("build_coordinates"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND
 
 
 rule choose_held_out:
@@ -37,7 +36,6 @@ rule choose_held_out:
     resources:
         **resources("choose_held_out"),
     params:
-        settings=settings("choose_held_out"),
         command=command("choose_held_out"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

@@ -19,7 +19,6 @@ rule evaluate_model:
     resources:
         **resources("evaluate_model"),
     params:
-        settings=settings("evaluate_model"),
         command=command("evaluate_model"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

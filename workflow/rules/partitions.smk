@@ -17,7 +17,6 @@ rule compute_partitions:
     resources:
         **resources("compute_partitions"),
     params:
-        settings=settings("compute_partitions"),
         command=command("compute_partitions"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

@@ -4,7 +4,7 @@ rule predict:
 
 
 rule predict_volume:
-    """Apply a mask model to a volume. Finished tiles lie outside the output, and outlast a kill."""
+    """Apply a mask model to a volume, tile by tile."""
     input:
         inputs("predict_volume"),
     output:
@@ -17,7 +17,6 @@ rule predict_volume:
     resources:
         **resources("predict_volume"),
     params:
-        settings=settings("predict_volume"),
         command=command("predict_volume"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

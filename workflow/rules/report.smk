@@ -24,7 +24,6 @@ rule write_report:
     resources:
         **resources("write_report"),
     params:
-        settings=settings("write_report"),
         command=command("write_report"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

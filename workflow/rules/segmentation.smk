@@ -1,4 +1,4 @@
-# The outputs here are markers. The blocks are undeclared, so that Snakemake never deletes them.
+# The outputs here are markers, because many jobs write to one segmentation.
 
 
 rule segment_blocks:
@@ -6,7 +6,7 @@ rule segment_blocks:
     input:
         inputs("segment_blocks"),
     output:
-        temp(layout.job_marker("segment_blocks", "{share}")),
+        temp(touch(layout.job_marker("segment_blocks", "{share}"))),
     log:
         **logs("segment_blocks", "{share}"),
     benchmark:
@@ -15,10 +15,9 @@ rule segment_blocks:
     resources:
         **resources("segment_blocks"),
     params:
-        settings=settings("segment_blocks"),
         command=command("segment_blocks"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND
 
 
 rule fragment_blocks:
@@ -26,7 +25,7 @@ rule fragment_blocks:
     input:
         inputs("fragment_blocks"),
     output:
-        temp(layout.job_marker("fragment_blocks", "{share}")),
+        temp(touch(layout.job_marker("fragment_blocks", "{share}"))),
     log:
         **logs("fragment_blocks", "{share}"),
     benchmark:
@@ -35,10 +34,9 @@ rule fragment_blocks:
     resources:
         **resources("fragment_blocks"),
     params:
-        settings=settings("fragment_blocks"),
         command=command("fragment_blocks"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND
 
 
 rule stitch_blocks:
@@ -55,7 +53,6 @@ rule stitch_blocks:
     resources:
         **resources("stitch_blocks"),
     params:
-        settings=settings("stitch_blocks"),
         command=command("stitch_blocks"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

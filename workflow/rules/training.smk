@@ -4,10 +4,9 @@ rule train:
 
 
 rule train_model:
-    """Train a run. Its checkpoints are not declared, so that Snakemake never deletes them."""
+    """Train a run, or continue from its newest checkpoint."""
     input:
         inputs("train_model"),
-        ancient(RUN.held_out),
     output:
         RUN.training,
         RUN.curve,
@@ -21,10 +20,9 @@ rule train_model:
     resources:
         **resources("train_model"),
     params:
-        settings=settings("train_model"),
         command=command("train_model"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND
 
 
 rule adopt_model:
@@ -44,7 +42,6 @@ rule adopt_model:
     resources:
         **resources("adopt_model"),
     params:
-        settings=settings("adopt_model"),
         command=command("adopt_model"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

@@ -10,10 +10,9 @@ rule make_example:
     resources:
         **resources("make_example"),
     params:
-        settings=settings("make_example"),
         command=command("make_example"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND
 
 
 rule stage_volume:
@@ -30,10 +29,9 @@ rule stage_volume:
     resources:
         **resources("stage_volume"),
     params:
-        settings=settings("stage_volume"),
         command=command("stage_volume"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND
 
 
 rule measure_volume:
@@ -50,7 +48,6 @@ rule measure_volume:
     resources:
         **resources("measure_volume"),
     params:
-        settings=settings("measure_volume"),
         command=command("measure_volume"),
     shell:
-        "{params.command} 2>&1 | tee {log.text:q}"
+        LOGGED_COMMAND

@@ -1,12 +1,16 @@
 """Writes that a reader sees whole or not at all."""
 
 import glob
+import itertools
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import h5py
 
 _PARTIAL = ".partial"
 
@@ -30,18 +34,57 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def atomic_hdf5(path: Path, keep_content: bool = False) -> Iterator[h5py.File]:
+    with atomic_path(path) as partial:
+        if keep_content and path.exists():
+            shutil.copyfile(path, partial)
+        try:
+            # With a chunk cache, HDF5 crashes the process when the disk is full.
+            with h5py.File(partial, "a", rdcc_nbytes=0) as file:
+                yield file
+        except (OSError, RuntimeError) as error:
+            if not (cause := re.search(r"error message = '(.*?)'", str(error))):
+                raise
+            raise OSError(f"Cannot write to {path}: {cause[1]}.") from None
+
+
+@contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Like `atomic_path`, for a folder. The caller makes sure that an existing one may go."""
-    partial, old = _partial_name(path), _partial_name(path)
+    remove_partial_files(path.parent, path.name)
+    (partial := _partial_name(path)).mkdir()
     try:
-        partial.mkdir()
         yield partial
-        if path.exists():
-            path.rename(old)
-        partial.rename(path)
+        replace_folder(path, partial)
     finally:
-        for folder in (partial, old):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_folder(path: Path, new: Path) -> None:
+    """The old one is deleted only once the new one has its name, however often this is killed."""
+    old = path.with_name(f".{path.name}.old")
+    try:
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        new.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def discard(path: Path) -> None:
+    """Deletes a file or a folder, which never lies half gone under its name."""
+    if path.is_dir():
+        shutil.rmtree(path.rename(_partial_name(path)))
+    path.unlink(missing_ok=True)
+
+
+def free_name(path: Path) -> Path:
+    """To set something aside: `a.old1.zarr` for `a.zarr`, or the next number that is free."""
+    names = (path.with_suffix(f".old{n}{path.suffix}") for n in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -55,4 +98,4 @@ def write_text(path: Path, text: str) -> None:
 def remove_partial_files(folder: Path, name: str = "") -> None:
     """Clear up after a killed writer of the folder, or of one name. No other may be at work."""
     for partial in folder.glob(f".{glob.escape(name) or '*'}.{'?' * 8}{_PARTIAL}"):
-        partial.unlink()
+        discard(partial)

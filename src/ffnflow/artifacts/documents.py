@@ -11,7 +11,7 @@ import numpy as np
 from ffnflow.artifacts.atomic import atomic_path, write_text
 from ffnflow.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Arrays = dict[str, np.ndarray]
 

@@ -1,162 +1,113 @@
-"""Outputs of several arrays: an HDF5 file if the name says so, and else a Zarr 3 group."""
+"""Results of several arrays, as an HDF5 file or a folder, and the stamp that marks them."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 
-from ffnflow.artifacts.atomic import write_text
-from ffnflow.artifacts.documents import FORMAT_VERSION
+from ffnflow.artifacts import zarrs
+from ffnflow.artifacts.atomic import atomic_hdf5, write_text
+from ffnflow.artifacts.documents import FORMAT_VERSION, check_version
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, VoxelSize
-from ffnflow.settings.base import canonical_json
-from ffnflow.volumes.formats.stored import MAIN_ARRAY, file_store
-from ffnflow.volumes.volume import Volume
+from ffnflow.geometry import Box
+from ffnflow.volumes.formats.stored import MAIN_ARRAY
 
-_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-_ZARR_SUFFIXES = (".zarr", "")
-BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_CODECS = (BYTES, {"name": "zstd", "configuration": {"level": 1}})
-_TABLE_ROWS = 1 << 22  # in one file
+CLASSES, PROBABILITIES = "classes", "probabilities"
+GRAPH = ("edges", "edge_sums", "edge_counts", "edge_positions", "merges", "merge_scores", "seeds")
+
+_STAMP_FILE = ".ffnflow.json"
+_HDF5_CHUNK = 64
 
 
 def is_hdf5(path: Path) -> bool:
-    return path.suffix.lower() in _HDF5_SUFFIXES
+    return path.suffix.lower() in (".h5", ".hdf5", ".hdf")
 
 
-def digest(identity: Any) -> str:
-    return hashlib.sha256(canonical_json(identity).encode()).hexdigest()
+def members(path: Path) -> set[str]:
+    if path.is_file():
+        with h5py.File(path, "r") as file:
+            return set(file)
+    return {child.name for child in path.glob("[!.]*")} - {"zarr.json"}
 
 
 @dataclass(frozen=True)
 class Format:
     kind: str
-    arrays: tuple[str, ...]  # the first is the one that the bare path stands for
+    # The first is the one that the bare path stands for. Without any, the content is in another
+    # tool's format, and the stamp lies beside it.
+    arrays: tuple[str, ...] = ()
+    dispensable: tuple[str, ...] = ()  # it is current without these
 
-    def stamp(self, made_from: str) -> dict[str, Any]:
-        """The attributes of the group. `made_from` is a digest of all that decides its content."""
-        return {
-            "format": f"ffnflow {self.kind}",
-            "format_version": FORMAT_VERSION,
-            "made_from": made_from,
-            MAIN_ARRAY: self.arrays[0],
-        }
-
-    def made_from(self, path: Path) -> str | None:
-        """None unless `path` is such an output, and holds nothing else."""
-        if is_hdf5(path) and h5py.is_hdf5(path):
-            with h5py.File(path, "r") as file:
-                stamp, names = dict(file.attrs), set(file)
-        elif not is_hdf5(path) and (path / "zarr.json").is_file():
-            stamp = zarr_attributes(path)
-            names = {child.name for child in path.glob("[!.]*")} - {"zarr.json"}
-        else:
-            return None
-        ours = stamp.get("format") == f"ffnflow {self.kind}" and names <= set(self.arrays)
-        return stamp["made_from"] if ours else None
-
-    def check_output(self, path: Path, *inputs: Path) -> None:
-        """Only an earlier output may be replaced, and never one that is being read."""
-        if not is_hdf5(path) and path.suffix.lower() not in _ZARR_SUFFIXES:
+    def check_name(self, path: Path) -> None:
+        if self.arrays and not is_hdf5(path) and path.suffix.lower() not in (".zarr", ""):
             raise UserError(f"Name the output like out.zarr or out.h5, not {path.name}.")
-        check_replaceable(path, self.made_from(path) is not None, f"a {self.kind}", inputs)
+
+    def stamp_of(self, path: Path) -> dict[str, Any]:
+        """Empty unless `path` is such a result, and can be opened."""
+        stamp = {}
+        with suppress(OSError, ValueError, AttributeError):
+            if not self.arrays:
+                stamp = dict(json.loads((path / _STAMP_FILE).read_bytes()))
+            elif path.is_dir():
+                stamp = zarrs.zarr_attributes(path)
+            else:
+                with h5py.File(path, "r") as file:
+                    stamp = dict(file.attrs)
+        if stamp.get("format") != f"ffnflow {self.kind}":
+            return {}
+        check_version(path, stamp["format_version"])
+        return stamp
+
+    def stamp(self, folder: Path, facts: Mapping[str, Any]) -> None:
+        stamp = {**facts, "format": f"ffnflow {self.kind}", "format_version": FORMAT_VERSION}
+        if self.arrays:
+            zarrs.mark_zarr_group(folder, stamp | {MAIN_ARRAY: self.arrays[0]})
+        else:
+            write_text(folder / _STAMP_FILE, json.dumps(stamp | {"names": sorted(members(folder))}))
+
+    def is_all_ours(self, path: Path) -> bool:
+        stamp = self.stamp_of(path)
+        return bool(stamp) and members(path) <= {*self.arrays, *stamp.get("names", ())}
 
 
-def check_replaceable(path: Path, is_ours: bool, what: str, inputs: Sequence[Path]) -> None:
-    for given in inputs:
-        if given.resolve().is_relative_to(path.resolve()):
-            raise UserError(f"The output {path} holds the input {given}. Name another.")
-        if path.resolve().is_relative_to(given.resolve()):
-            raise UserError(f"The output {path} lies inside the input {given}. Name another.")
-    if path.exists() and not is_ours and (path.is_file() or any(path.iterdir())):
-        raise UserError(f"{path} holds something other than {what}. Name a new output.")
+PREDICTION = Format("prediction", (CLASSES, PROBABILITIES))
+SEGMENTATION = Format(
+    "segmentation",
+    ("labels", "fragments", *GRAPH, "affinities", "block_starts", "lookup"),
+    dispensable=("labels", "affinities", "lookup"),  # the labels follow from the graph
+)
+EXPORT = Format("export")
 
 
-def placement(image: Volume, box: Box, voxel_size: VoxelSize | None) -> dict[str, Any]:
-    """The attributes of an array that covers this box of the image."""
-    attributes: dict[str, Any] = {"image_shape": image.shape, "image_origin": box.start}
-    if voxel_size:
-        offset_nm = np.multiply(box.start, voxel_size) + (image.offset_nm or 0)
-        attributes |= {"resolution": voxel_size, "offset": offset_nm.tolist()}
-    return attributes
+def is_result(path: Path) -> bool:
+    return any(kind.stamp_of(path) for kind in (PREDICTION, SEGMENTATION, EXPORT))
 
 
-def zarr_attributes(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "zarr.json").read_bytes()).get("attributes", {})
+def copy_to_hdf5(folder: Path, path: Path, base: Path | None = None) -> None:
+    """Copies the arrays of a Zarr group. `base` is an HDF5 file that supplies any others."""
+    with atomic_hdf5(path) as file:
+        for name in sorted(members(folder) - {"lookup"}):
+            _copy_array(zarrs.open_zarr_array(folder / name), file, name)
+            file[name].attrs.update(zarrs.zarr_attributes(folder / name))
+        if base:
+            with h5py.File(base, "r") as old:
+                file.attrs.update(old.attrs)
+                for name in set(old) - set(file):
+                    old.copy(name, file)
+        else:
+            file.attrs.update(zarrs.zarr_attributes(folder))
 
 
-def mark_zarr_group(folder: Path, stamp: Mapping[str, Any]) -> None:
-    group = {"zarr_format": 3, "node_type": "group", "attributes": stamp}
-    write_text(folder / "zarr.json", json.dumps(group))
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:  # as TensorStore reports a full disk
-        raise OSError(f"Cannot write to {folder}: {str(error).split(' [')[0]}") from None
-
-
-def open_zarr_array(folder: Path, **creation: Any) -> Any:
-    """With `metadata`, it is created unless it exists. Several processes may try at once."""
-    import tensorstore
-
-    spec = {"driver": "zarr3", "kvstore": file_store(folder), **creation}
-    return tensorstore.open(spec, create=bool(creation), open=True).result()
-
-
-def create_zarr_array(
-    folder: Path,
-    shape: Sequence[int],
-    dtype: str,
-    chunks: Sequence[int],
-    attributes: Mapping[str, Any],
-    codecs: Sequence[Any] = _CODECS,
-) -> Any:
-    metadata = {
-        "shape": shape,
-        "data_type": dtype,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
-        "codecs": codecs,
-        "attributes": attributes,
-        **({"dimension_names": list("zyxc")[: len(shape)]} if len(shape) >= 3 else {}),
-    }
-    with writing_to(folder):
-        return open_zarr_array(folder, metadata=metadata)
-
-
-def sharding(chunks: Sequence[int], codecs: Sequence[Any] = _CODECS) -> list[Any]:
-    index = [BYTES, {"name": "crc32c"}]
-    inner = {"chunk_shape": chunks, "codecs": codecs, "index_codecs": index}
-    return [{"name": "sharding_indexed", "configuration": inner}]
-
-
-def create_sharded_array(
-    folder: Path,
-    shape: Sequence[int],
-    dtype: str,
-    shard: Sequence[int],
-    attributes: Mapping[str, Any],
-) -> Any:
-    """A shard is one file. Its chunks, which are read one by one, have sides of about 64."""
-    chunks = [next(n for n in range(min(size, 48), size + 1) if size % n == 0) for size in shard]
-    return create_zarr_array(folder, shape, dtype, shard, attributes, sharding(chunks))
-
-
-def write_zarr(view: Any, array: np.ndarray, folder: Path) -> None:
-    import tensorstore
-
-    with writing_to(folder), tensorstore.Transaction() as together:  # so each shard is written once
-        view.with_transaction(together).write(array).result()
-
-
-def write_zarr_table(folder: Path, table: np.ndarray, rows: int = _TABLE_ROWS) -> None:
-    chunks = (min(max(len(table), 1), rows), *table.shape[1:])
-    write_zarr(create_zarr_array(folder, table.shape, table.dtype.name, chunks, {}), table, folder)
+def _copy_array(array: Any, file: h5py.File, name: str) -> None:
+    if array.ndim < 3:
+        file.create_dataset(name, data=array.read().result(), compression=1)
+        return
+    chunks = (*(min(n, _HDF5_CHUNK) for n in array.shape[:3]), 1)[: array.ndim]
+    dtype = array.dtype.numpy_dtype
+    dataset = file.create_dataset(name, array.shape, dtype, chunks=chunks, compression=1)
+    for box in Box.of_shape(array.shape[:3]).blocks((_HDF5_CHUNK, 256, 256)):
+        dataset[box.slices] = array[box.slices].read().result()

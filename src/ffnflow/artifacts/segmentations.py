@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 
-from ffnflow.artifacts import groups
-from ffnflow.artifacts.atomic import atomic_folder, atomic_path
+from ffnflow.artifacts import zarrs
+from ffnflow.artifacts.groups import GRAPH, SEGMENTATION
 from ffnflow.geometry import Vec3
-
-_CHUNK = 64
-
+from ffnflow.settings.segmentation import BlockSettings
 
 Merges = tuple[np.ndarray, np.ndarray]  # as `merges` and `merge_scores` below
 
@@ -54,14 +52,6 @@ class FragmentGraph:
     def edge_table(self) -> Edges:
         return Edges(self.edges, self.edge_sums, self.edge_counts, self.edge_positions)
 
-    @property
-    def tables(self) -> dict[str, np.ndarray]:
-        return {name: getattr(self, name) for name in _GRAPH if name != "fragments"}
-
-
-_GRAPH = tuple(one.name for one in fields(FragmentGraph) if one.name != "tally")
-_OF_BLOCKS = ("affinities", "block_starts", "lookup")
-SEGMENTATION = groups.Format("segmentation", ("labels", *_GRAPH, *_OF_BLOCKS))
 
 _FILTERS = {
     "seeds_excluded": "were excluded",
@@ -80,58 +70,34 @@ def describe_filters(tally: Mapping[str, float]) -> str:
     return text
 
 
-def describe_flooding(tally: Mapping[str, float]) -> str:
-    return f"{describe_filters(tally)} That took {tally.get('passes', 0):,} passes."
-
-
-def _read(path: Path, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    if groups.is_hdf5(path):
+def _read(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    if path.is_file():
         with h5py.File(path, "r") as file:
-            return dict(file.attrs), {name: file[name][:] for name in names}
-    arrays = {name: groups.open_zarr_array(path / name).read().result() for name in names}
-    return groups.zarr_attributes(path), arrays
+            return {name: file[name][:] for name in names}
+    return {name: zarrs.open_zarr_array(path / name).read().result() for name in names}
+
+
+def read_tally(path: Path) -> dict[str, float]:
+    return json.loads(SEGMENTATION.stamp_of(path)["tally"])
 
 
 def read_graph(path: Path) -> FragmentGraph:
-    stamp, arrays = _read(path, _GRAPH)
-    return FragmentGraph(**arrays, tally=json.loads(stamp["tally"]))
+    return FragmentGraph(**_read(path, ("fragments", *GRAPH)), tally=read_tally(path))
 
 
 def read_merges(path: Path) -> tuple[int, Merges]:
     """The number of fragments and their merges, without reading a volume."""
-    stamp, arrays = _read(path, ("merges", "merge_scores"))
-    return int(stamp["fragment_count"]), (arrays["merges"], arrays["merge_scores"])
+    merges, scores = _read(path, ("merges", "merge_scores")).values()
+    return int(SEGMENTATION.stamp_of(path)["fragment_count"]), (merges, scores)
 
 
-def write_segmentation(
-    path: Path,
-    graph: FragmentGraph,
-    lookup: np.ndarray,
-    made_from: str,
-    attributes: Mapping[str, Any],
-) -> None:
-    """`made_from` identifies the graph. `attributes` go on the two volumes."""
-    arrays = {"labels": lookup.astype(np.uint64)[graph.fragments]}
-    arrays |= {name: getattr(graph, name) for name in _GRAPH}
-    facts = {"tally": json.dumps(graph.tally), "fragment_count": len(lookup) - 1}
-    stamp = SEGMENTATION.stamp(made_from) | facts
-    if groups.is_hdf5(path):
-        with atomic_path(path) as partial, h5py.File(partial, "w") as file:
-            file.attrs.update(stamp)
-            for name, array in arrays.items():
-                chunks = _chunks(array) if array.ndim == 3 else None
-                dataset = file.create_dataset(name, data=array, chunks=chunks, compression=1)
-                dataset.attrs.update(attributes if array.ndim == 3 else {})
-        return
-    with atomic_folder(path.resolve()) as folder:
-        groups.mark_zarr_group(folder, stamp)
-        for name, array in arrays.items():
-            header = array.shape, array.dtype.name, _chunks(array)
-            stored = groups.create_zarr_array(
-                folder / name, *header, attributes if array.ndim == 3 else {}
-            )
-            groups.write_zarr(stored, array, path)
-
-
-def _chunks(array: np.ndarray) -> tuple[int, ...]:
-    return tuple(min(n, _CHUNK) if array.ndim == 3 else max(n, 1) for n in array.shape)
+def blocks_of(path: Path) -> BlockSettings | None:
+    """Those that a segmentation was made in, if it is one and was."""
+    stamp = SEGMENTATION.stamp_of(path)
+    if "provenance" in stamp:
+        blocks = json.loads(stamp["provenance"])["settings"]["blocks"]
+        return blocks and BlockSettings(**blocks)
+    if stamp and (path / "block_starts").exists():  # format version 1 shows them by its shards
+        fragments = zarrs.open_zarr_array(path / "fragments")
+        return BlockSettings(block=fragments.chunk_layout.write_chunk.shape)
+    return None

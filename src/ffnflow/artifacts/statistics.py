@@ -9,24 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from ffnflow.artifacts.documents import read_json, write_json
-from ffnflow.artifacts.models import Normalisation
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Vec3, VoxelSize
+from ffnflow.geometry import Box, Tiles, Vec3, VoxelSize
 from ffnflow.settings.base import Settings
+from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.volumes.labelled import LabelledVolume
+from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 BLOCK: Vec3 = (128, 256, 256)  # part of the digest's definition
 _CONTEXT: Vec3 = (32, 32, 32)  # the image around placed labels may be far too large to read
+_REACH: Vec3 = (256, 256, 256)  # beyond the context of any network
 _SAMPLED_BLOCKS = 16
-CACHE_BYTES = 1 << 30  # for all volumes of a process
-
-
-class Scale(Settings):
-    """A network sees (value − mean) / stddev."""
-
-    mean: float
-    stddev: float
 
 
 class ChannelStatistics(Scale):
@@ -35,30 +29,13 @@ class ChannelStatistics(Scale):
     digest: str
 
 
-class NormalisedVolume(LabelledVolume):
-    """A volume as a network sees it: the image, and with a second scale the membrane map."""
-
-    def __init__(
-        self, source: VolumeSource, scales: Sequence[Scale], volumes_open: int = 1
-    ) -> None:
-        super().__init__(source, CACHE_BYTES // volumes_open)
-        self.scales = scales
-
-    def channels(self, box: Box) -> np.ndarray:
-        """float32 (z, y, x, channels), mirrored beyond the volume's box."""
-        channels = [
-            (self.padded_image(box, channel).astype(np.float32) - scale.mean) / scale.stddev
-            for channel, scale in enumerate(self.scales)
-        ]
-        return np.stack(channels, axis=-1)
-
-
 class VolumeStatistics(Settings):
     source: VolumeSource
     voxel_size: VoxelSize | None
     channels: list[ChannelStatistics]
     labels_digest: str
     foreground_digest: str | None = None
+    surroundings_digest: str | None = None  # of image that lies too far out to be measured
     labelled_voxels: int
     equalised: bool = False
 
@@ -100,12 +77,24 @@ def measure(source: VolumeSource) -> VolumeStatistics:
         "foreground_digest": foreground.hexdigest() if source.foreground else None,
         "labelled_voxels": labelled,
     }
+    if not volume.label_box.grow(_CONTEXT).covers(volume.image_box):
+        of_labels["surroundings_digest"] = image_digest(volume, len(_channels(source)))
     return of_image(volume).model_copy(update=of_labels)
 
 
-def sampled(source: VolumeSource) -> VolumeStatistics:
-    """Of the image alone, and of only some blocks of a large one."""
-    return of_image(LabelledVolume(source), _SAMPLED_BLOCKS)
+def _channels(source: VolumeSource) -> list[VolumeSource | Membrane]:
+    return [source, source.membrane] if source.membrane else [source]
+
+
+def image_digest(volume: LabelledVolume, channels: int) -> str:
+    """Of all that a network may read for the labelled box, and of what is excluded there."""
+    digest, readable = hashlib.sha256(), volume.label_box.grow(_REACH) & volume.image_box
+    for box in readable.blocks((BLOCK[0], 1024, 1024)):
+        for channel in range(channels):
+            for section in volume.image(box, channel):
+                digest.update(section.astype("<f4").tobytes())
+        digest.update(np.packbits(volume.excluded(box)).tobytes())
+    return digest.hexdigest()
 
 
 def blank_sections(volume: LabelledVolume) -> list[int]:
@@ -133,16 +122,18 @@ def warning_about_sections(volume: LabelledVolume) -> str | None:
     )
 
 
-def of_image(volume: LabelledVolume, most_blocks: int | None = None) -> VolumeStatistics:
+def of_image(volume: LabelledVolume, sampled: bool = False) -> VolumeStatistics:
+    """Leaves out the labels. If `sampled`, only some blocks of a large image are read."""
     source = volume.source
-    blocks = list((volume.label_box.grow(_CONTEXT) & volume.image_box).blocks(BLOCK))
-    if most_blocks and len(blocks) > most_blocks:
-        blocks = random.Random(0).sample(blocks, most_blocks)
-    given: list[VolumeSource | Membrane] = [source, *filter(None, [source.membrane])]
+    tiles = Tiles(volume.label_box.grow(_CONTEXT) & volume.image_box, BLOCK)
+    chosen: Sequence[int] = range(len(tiles))
+    if sampled and len(tiles) > _SAMPLED_BLOCKS:
+        chosen = random.Random(0).sample(chosen, _SAMPLED_BLOCKS)
+    blocks = [tiles[index] for index in chosen]
     return VolumeStatistics(
         source=source,
         voxel_size=volume.voxel_size,
-        channels=[_measure_channel(volume, blocks, *one) for one in enumerate(given)],
+        channels=[_measure_channel(volume, blocks, *one) for one in enumerate(_channels(source))],
         labels_digest="",
         labelled_voxels=0,
         equalised=volume.image_volume.is_equalised,

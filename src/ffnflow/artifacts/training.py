@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ffnflow.artifacts.documents import read_json, write_json
-from ffnflow.artifacts.models import Normalisation
 from ffnflow.geometry import VoxelSize
 from ffnflow.settings.base import Settings
+from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.runs import AnyRun
 
 

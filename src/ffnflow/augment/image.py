@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ffnflow.artifacts.statistics import NormalisedVolume, VolumeStatistics
+from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.augment import grey
 from ffnflow.augment.transform import Cut
 from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3
 from ffnflow.settings.augment import Augment
+from ffnflow.volumes.normalised import NormalisedVolume
 from ffnflow.volumes.volume import open_volume
 
 log = logging.getLogger(__name__)

@@ -1,130 +1,132 @@
-"""The commands that take models and volumes: predict, segment, score, export and view."""
+"""The commands that apply a saved model to an image: predict and segment."""
 
 import argparse
-import json
-import threading
-import webbrowser
-from contextlib import suppress
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ffnflow.cli.commands import run_stage
+from ffnflow import layout
+from ffnflow.artifacts.groups import PREDICTION, SEGMENTATION, Format
+from ffnflow.artifacts.models import check_trusted, read_card
+from ffnflow.artifacts.segmentations import blocks_of
+from ffnflow.cli.parser import given
 from ffnflow.errors import UserError
-from ffnflow.runtime.comm import Comm
+from ffnflow.geometry import show
+from ffnflow.inference.driver import Driver
+from ffnflow.inference.method import Method
+from ffnflow.inference.pilot import pilot
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings.base import explained
-from ffnflow.settings.exports import ExportSettings
-from ffnflow.settings.segmentation import BlockSettings, PredictionSettings, SegmentationSettings
-from ffnflow.settings.volumes import SkeletonSource, VolumeSource
-from ffnflow.stages.runner import Machine, import_tensorflow, share_of_cores, was_given_gpu
-from ffnflow.volumes.references import split_reference
-from ffnflow.volumes.skeletons import is_skeleton_path
+from ffnflow.settings.cards import ModelCard
+from ffnflow.settings.segmentation import (
+    AgglomerationSettings,
+    BlockSettings,
+    ClassSettings,
+    FloodSettings,
+)
+from ffnflow.settings.volumes import VolumeSource
+from ffnflow.stages.applying import method_of
+from ffnflow.tasks.lookup import task_named
 
-UNSEGMENTED = {
-    "fill": "take the nearest segment",
-    "exclude": "are left out",
-    "segment": "count as one segment",
-}
-_OF_AN_IMAGE = ("box", "mean", "stddev", "voxel_size")
-
-
-def _given(arguments: argparse.Namespace, *keys: str) -> dict[str, Any]:
-    return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
-
-
-def _model_image_output(
-    arguments: argparse.Namespace, *keys: str
-) -> tuple[Path, VolumeSource, Path]:
-    model, image, output = arguments.paths
-    with explained(arguments.command):
-        source = VolumeSource(name="image", image=image, **_given(arguments, *_OF_AN_IMAGE, *keys))
-    return Path(model).expanduser(), source, Path(output).expanduser().absolute()
+_OF_AN_IMAGE = ("box", "mean", "stddev", "voxel_size", "exclude", "membrane")
+_OF_A_MODEL = [
+    *ClassSettings.model_fields,
+    *AgglomerationSettings.model_fields,
+    *FloodSettings.model_fields,
+]
 
 
-def predict(arguments: argparse.Namespace, comm: Comm) -> None:
-    of_tiles = _given(arguments, "tile", "context", "probabilities", "blank_variance")
-    if len(arguments.paths) <= 1 and not (of_tiles or _given(arguments, "network", *_OF_AN_IMAGE)):
-        config = Path(*arguments.paths) if arguments.paths else None
-        return run_stage("predict", config, arguments.run, False, comm)
-    if len(arguments.paths) != 3 or arguments.run:
+def predict(arguments: argparse.Namespace) -> None:
+    has_options = arguments.overwrite or given(arguments, ["network", *_OF_AN_IMAGE, *_OF_A_MODEL])
+    if len(arguments.paths) <= 1 and not has_options:
+        from ffnflow.cli.workflow import run_stage
+
+        arguments.config = Path(*arguments.paths or [layout.shipped("config/config.yaml")])
+        run_stage(arguments)
+    elif len(arguments.paths) == 3 and not arguments.run:
+        _apply(_method(arguments, PREDICTION, None), arguments)
+    else:
         raise UserError("Give `CONFIG [--run RUN]`, or `MODEL IMAGE OUT` with the other options.")
-    paths = _model_image_output(arguments)
-    with explained("predict"):
-        settings = PredictionSettings(**of_tiles)
-    machine = Machine(comm, share_of_cores(comm), was_given_gpu())
-    machine.listen_for_stop()
-    import_tensorflow()
-    from ffnflow.stages.predict_volume import predict
-
-    return predict(*paths, settings, arguments.network, machine)
 
 
-def segment(arguments: argparse.Namespace, comm: Comm) -> None:
+def segment(arguments: argparse.Namespace) -> None:
     with explained("segment"):
-        blocks = BlockSettings(**_given(arguments, *BlockSettings.model_fields))
-    in_blocks = blocks.block or arguments.pilot
-    if comm.size > 1 and (arguments.pilot or not in_blocks):
-        raise UserError("Ranks share the blocks of a whole run. Add --block, or leave out mpiexec.")
+        blocks = BlockSettings(**given(arguments, BlockSettings.model_fields))
+    in_blocks, machine = blocks.block or arguments.pilot, Machine.here(arguments.comm)
     if blocks.changed() and not in_blocks:
         raise UserError("--overlap and --batch-size need --block, such as --block 256.")
-    paths = _model_image_output(arguments, "exclude", "membrane")
-    keys = SegmentationSettings.model_fields.keys() - BlockSettings.model_fields.keys()
-    changes = _given(arguments, *keys & vars(arguments).keys())
-    machine = Machine(comm, share_of_cores(comm), was_given_gpu())
-    if in_blocks:
+    method = _method(arguments, SEGMENTATION, blocks if in_blocks else None)
+    if not in_blocks and (stored := blocks_of(_output(arguments))):
+        as_before = replace(method, blocks=method.image.blocks(stored))
+        if (
+            not arguments.overwrite
+            or Driver(as_before, _output(arguments), machine).output.holds_result()
+        ):
+            method = as_before
+    if machine.comm.size > 1 and (arguments.pilot or method.blocks.is_whole):
+        raise UserError("Ranks share the blocks of a whole run. Add --block, or leave out mpiexec.")
+    _check_memory(method)
+    if arguments.pilot:
         machine.listen_for_stop()
-    import_tensorflow()
-    from ffnflow.stages.segmenting import segment, segment_in_blocks
-
-    if in_blocks:
-        segment_in_blocks(*paths, changes, arguments.network, machine, blocks, arguments.pilot)
+        print(pilot(method, _output(arguments), machine))
     else:
-        segment(*paths, changes, arguments.network, machine)
+        _apply(method, arguments, blocks.batch_size)
 
 
-def score(arguments: argparse.Namespace) -> None:
-    from ffnflow.evaluation.score import score, score_skeletons
-
-    if is_skeleton_path(Path(arguments.truth).expanduser()):
-        source = SkeletonSource(path=arguments.truth, unit=arguments.unit)
-        scores, treatment = score_skeletons(source, arguments.segmentation), "omit"
-        remark = "An edge with an unsegmented end is omitted."
-    else:
-        treatment = arguments.unsegmented
-        scores = score(arguments.truth, arguments.segmentation, treatment)
-        remark = f"Unsegmented voxels ({1 - scores['coverage']:.2%}) {UNSEGMENTED[treatment]}."
-    if arguments.json:
-        print(json.dumps({**scores, "unsegmented": treatment}))
-        return
-    for key, value in scores.items():
-        print(f"{key:24}{value:.{4 * isinstance(value, float)}f}")
-    print(remark)
+def _output(arguments: argparse.Namespace) -> Path:
+    return Path(arguments.paths[2]).expanduser()
 
 
-def export(arguments: argparse.Namespace, comm: Comm) -> None:
-    from ffnflow.export.exporting import export
+def _apply(method: Method, arguments: argparse.Namespace, batch_size: int | None = None) -> None:
+    machine, path = Machine.here(arguments.comm), _output(arguments)
+    driver = Driver(
+        method,
+        path,
+        machine,
+        "overwrite" if arguments.overwrite else "refuse",
+        batch_size=batch_size,
+    )
+    driver.output.inputs = [*driver.output.inputs, Path(arguments.paths[0]).expanduser()]
+    machine.listen_for_stop()
+    driver.run()
+    driver.announce()
 
-    with explained("export"):
-        settings = ExportSettings(**_given(arguments, *ExportSettings.model_fields))
-    machine = Machine(comm, share_of_cores(comm))
-    if settings.format != "webknossos":  # which has no blocks to finish
-        machine.listen_for_stop()
-    export(arguments.volume, arguments.output.expanduser().absolute(), settings, machine)
+
+def _method(arguments: argparse.Namespace, kind: Format, blocks: BlockSettings | None) -> Method:
+    card = read_card(model := Path(arguments.paths[0]).expanduser())
+    if task_named(card.task).method().kind != kind:
+        other = "segment" if kind == PREDICTION else "predict"
+        raise UserError(
+            f"{model} is a model of the task {card.task}, which `ffnflow {other}` applies."
+        )
+    check_trusted(model, card, arguments.network, "--network")
+    with explained(arguments.command):
+        source = VolumeSource(
+            name="image", image=arguments.paths[1], **given(arguments, _OF_AN_IMAGE)
+        )
+        card = _changed(card, given(arguments, _OF_A_MODEL))
+    return method_of(model, card, source, blocks)
 
 
-def view(arguments: argparse.Namespace) -> None:
-    from ffnflow.export.viewer import serving
+def _changed(card: ModelCard, changes: dict[str, Any]) -> ModelCard:
+    kind = type(card.segmentation)
+    if foreign := sorted(changes.keys() - kind.model_fields.keys()):
+        raise UserError(f"--{foreign[0].replace('_', '-')} is not for {card.task} models.")
+    settings = kind(**card.segmentation.model_dump() | changes)
+    card = card.model_copy(update={"segmentation": settings})
+    if problem := next(card.problems(), None):
+        raise UserError(problem)
+    if "threshold" in changes and not getattr(settings, "merges", True):
+        raise UserError("An FFN's --threshold decides what merges, so it needs --agglomerate.")
+    return card
 
-    layers = {"truth": arguments.truth} if arguments.truth else {}
-    for number, reference in enumerate(arguments.segmentations, 1):
-        name = split_reference(reference)[0].stem
-        layers[f"{name} {number}" if name in (*layers, "image") else name] = reference
-    with explained("view"):
-        image = VolumeSource(name="image", image=arguments.image, voxel_size=arguments.voxel_size)
-    with (
-        serving(image.image, layers, arguments.port, image.voxel_size) as address,
-        suppress(KeyboardInterrupt),
-    ):
-        print(f"Open {address}\nCtrl-C ends it.", flush=True)
-        if arguments.browser:
-            webbrowser.open(address)
-        threading.Event().wait()
+
+def _check_memory(method: Method) -> None:
+    needed = max(task_named(method.card.task).bytes_to_apply(method.card, method.blocks, 1))
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        cure = "Use --block 256." if method.blocks.is_whole else "Choose a smaller --block."
+        raise UserError(
+            f"Segmenting {show(method.blocks.largest.shape)} voxels at once takes about "
+            f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f}. {cure}"
+        )

@@ -1,5 +1,8 @@
 """`ffnflow check`: every problem of a config and its data, and what the workflow will take."""
 
+import argparse
+import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,15 +16,13 @@ from ffnflow import layout
 from ffnflow.artifacts.partitions import BLOCK, NEVER
 from ffnflow.artifacts.statistics import measure, warning_about_sections
 from ffnflow.errors import UserError, noting
-from ffnflow.geometry import Box, show
-from ffnflow.planning import centres
-from ffnflow.planning.disk import bytes_written
+from ffnflow.geometry import Box, Vec3, show
 from ffnflow.planning.plan import Plan
 from ffnflow.sampling.classes import count_classes, read_classes
 from ffnflow.sampling.partitions import large_objects, object_sizes
+from ffnflow.settings import limits
 from ffnflow.settings.config import parse_config
-from ffnflow.settings.ffn import FfnRun
-from ffnflow.settings.mask import MaskRun
+from ffnflow.settings.jobs import PartitionJob
 from ffnflow.settings.site import load_site
 from ffnflow.settings.tables import read_rows
 from ffnflow.settings.volumes import VolumeRow
@@ -31,9 +32,9 @@ from ffnflow.volumes.labelled import LabelledVolume, has_id
 from ffnflow.volumes.references import without_equalising
 
 
-def check(path: Path) -> None:
+def check(arguments: argparse.Namespace) -> None:
     problems: list[str] = []
-    data, plan = read_yaml(path), None
+    data, plan = read_yaml(path := arguments.config), None
     with noting(problems):
         plan = Plan(parse_config(data, str(path)), keep_problems=True)
         problems += plan.problems
@@ -56,7 +57,7 @@ def check(path: Path) -> None:
         print(f"Warning: {warning}")
     if problems:
         lines = [line.strip() for problem in problems for line in problem.split("\n  ")]
-        count = f"{len(lines)} problem{'s' * (len(lines) > 1)}"
+        count = "1 problem" if len(lines) == 1 else f"{len(lines)} problems"
         raise UserError("\n  ".join([f"found {count}:", *lines]))
     print("No problem found.")
 
@@ -67,7 +68,7 @@ def _usable_headers(data: dict[str, Any], problems: list[str]) -> Iterator[Heade
     if isinstance(rows, str):
         with suppress(ValueError, UserError):
             rows = read_rows(Path(rows).expanduser())
-    for given in rows if isinstance(rows, list) else ():
+    for given in rows if isinstance(rows, list) and len(rows) <= limits.VOLUMES else ():
         with noting(problems), suppress(ValueError):
             row = VolumeRow.model_validate(given)
             yield read_header(
@@ -100,40 +101,46 @@ def _scan(
     with noting(problems):
         columns["labelled"] = f"{measure(volume.source).labelled_voxels:,}"
     warnings += filter(None, [warning_about_sections(volume)])
-    for name, run in plan.runs.items() if plan and header.row.labels else ():
-        assert plan
-        if header.row.name in [row.name for row in plan.config.volumes_of(name)]:
+    if not (plan and header.row.labels):
+        return columns
+    sizes = functools.cache(lambda: object_sizes(volume.labels, volume.label_box))
+    for name, run in plan.runs.items():
+        is_used = any(one is header for one in run.volumes)
+        if is_used and (job := run.task.partition_job(header, plan.config)):
+            margin = run.task.run.geometry.margin
             with noting(problems):
-                if run.task == "ffn":
-                    columns[f"centres of {name}"] = f"{_ffn_centres(header, volume, run, plan):,}"
-                elif run.task == "mask":
-                    columns[f"centres of {name}"] = f"{_mask_centres(volume, run):,}"
+                count = (
+                    _class_centres(volume, job.classes, margin)
+                    if job.classes
+                    else _object_centres(volume, job, margin, sizes())
+                )
+                columns[f"centres of {name}"] = f"{count:,}"
     return columns
 
 
-def _ffn_centres(header: Header, volume: LabelledVolume, run: FfnRun, plan: Plan) -> int:
+def _object_centres(
+    volume: LabelledVolume, job: PartitionJob, margin: Vec3, sizes: Counter[int]
+) -> int:
     """Before any exclusion spheres."""
-    rules, name = plan.config.partitions, header.row.name
-    sizes = object_sizes(volume.labels, volume.label_box)
-    objects, count = large_objects(sizes, rules.min_size, rules.ids.get(name)), 0
-    inner = volume.label_box.shrink(centres.border(run, plan.config))
-    for box in (inner & volume.image_box.shrink(run.geometry.margin)).blocks(BLOCK):
+    objects, count = large_objects(sizes, job.rules.min_size, job.ids), 0
+    inner = volume.label_box.shrink(job.border)
+    for box in (inner & volume.image_box.shrink(margin)).blocks(BLOCK):
         labels = volume.labels(box)
         count += int(np.count_nonzero(has_id(labels, objects) & volume.known(box, labels)))
     if not count:
         raise UserError(
-            f"Volume {name!r} has no usable centre. {len(objects)} objects reach "
-            f"partitions.min_size ({rules.min_size:,}), and the largest has "
+            f"Volume {job.volume.name!r} has no usable centre. {len(objects)} objects reach "
+            f"partitions.min_size ({job.rules.min_size:,}), and the largest has "
             f"{max(sizes.values(), default=0):,} voxels. Centres lie in {inner}."
         )
     return count
 
 
-def _mask_centres(volume: LabelledVolume, run: MaskRun) -> int:
-    inner, count = volume.image_box.shrink(run.geometry.margin), 0
+def _class_centres(volume: LabelledVolume, classes: int, margin: Vec3) -> int:
+    inner, count = volume.image_box.shrink(margin), 0
     for box in volume.label_box.blocks(BLOCK):
-        classes = read_classes(volume, box, run.model.classes)
-        count += int(count_classes(classes[(box & inner).slices_in(box)])[:NEVER].sum())
+        labels = read_classes(volume, box, classes)
+        count += int(count_classes(labels[(box & inner).slices_in(box)])[:NEVER].sum())
     return count
 
 
@@ -144,7 +151,7 @@ def _costs(plan: Plan) -> pd.DataFrame:
     for planned in plan.all_jobs():
         rule = planned.job.rule
         jobs[rule] += 1
-        disk[rule] += round(bytes_written(planned.job, plan))
+        disk[rule] += round(planned.disk_bytes)
         ranks[rule] = max(ranks[rule], planned.ranks)
         memory[rule] = max(
             memory[rule],
@@ -157,7 +164,7 @@ def _costs(plan: Plan) -> pd.DataFrame:
             "ranks": ranks[rule],
             "on": site.rules[rule].place,
             "MB a rank": f"{memory[rule]:,}",
-            "MB of disk": f"{-(-disk[rule] // 2**20):,}",
+            "MB of disk": f"{math.ceil(disk[rule] / 2**20):,}",
         }
         for rule in site.rules
         if jobs[rule]

@@ -1,5 +1,6 @@
 """`ffnflow doctor`: tries each part in a process of its own, where a crash is only a finding."""
 
+import argparse
 import importlib.util
 import os
 import re
@@ -54,19 +55,19 @@ _PARTS = {
 }
 
 
-def doctor(profile: Path | None) -> None:
+def doctor(arguments: argparse.Namespace) -> None:
+    profile = arguments.profile
     findings = _in_a_job(profile) if profile else _here
     failed = []
     for probe, part in _PARTS.items():
         works, text = findings(probe)
         is_needed = part.is_needed or (probe == "gpus" and profile and "was given" in text)
-        print(
-            f"{'ok' if works else 'FAILED' if is_needed else 'absent':8}{part.name}: {text}",
-            flush=True,
-        )
+        failure = "FAILED" if is_needed else "absent"
+        print(f"{'ok' if works else failure:8}{part.name}: {text}", flush=True)
         if not works:
             print(f"{'':8}{part.cure}")
-            failed += [part.name] * bool(is_needed)
+        if is_needed and not works:
+            failed.append(part.name)
     if failed:
         raise UserError(f"Not working: {', '.join(failed)}.")
 
@@ -106,7 +107,7 @@ def _in_a_job(profile: Path) -> Callable[[str], tuple[bool, str]]:
     site = load_site(profile, layout.shipped("profiles/slurm"))
     cluster, planned = (
         Cluster(site, False, print),
-        PlannedJob(ProbeJob(label="doctor"), [], ranks=_RANKS),
+        PlannedJob(ProbeJob(label="doctor"), ranks=_RANKS),
     )
     with tempfile.TemporaryDirectory(prefix=".doctor-", dir=os.curdir) as folder:  # a shared disk
         lines = ["#!/bin/bash", *site.setup]

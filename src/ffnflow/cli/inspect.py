@@ -1,18 +1,20 @@
 """`ffnflow inspect`: what a volume, coordinate file, checkpoint or model holds."""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ffnflow.artifacts.documents import read_archive
+from ffnflow.artifacts.groups import SEGMENTATION
 from ffnflow.artifacts.manifest import Manifest
 from ffnflow.artifacts.models import model_files, read_card, read_weights
-from ffnflow.artifacts.segmentations import SEGMENTATION, read_merges
+from ffnflow.artifacts.segmentations import read_merges
 from ffnflow.artifacts.tfrecord import first_record_bytes
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, half, show, vec3
-from ffnflow.stages.runner import import_tensorflow
+from ffnflow.runtime.machine import import_tensorflow
 from ffnflow.volumes.formats.stored import SeveralArrays
 from ffnflow.volumes.references import split_reference
 from ffnflow.volumes.volume import open_volume
@@ -20,8 +22,8 @@ from ffnflow.volumes.volume import open_volume
 _SAMPLE = (32, 512, 512)
 
 
-def inspect(reference: str) -> None:
-    path, dataset = split_reference(reference)
+def inspect(arguments: argparse.Namespace) -> None:
+    path, dataset = split_reference(reference := arguments.file)
     if model_files(path)[0].is_file():
         facts = _model(path)
     elif path.name == "manifest.json" or (path / "manifest.json").is_file():
@@ -38,9 +40,11 @@ def inspect(reference: str) -> None:
 
 def _print(facts: dict[str, Any], indent: str = "") -> None:
     for key, value in facts.items():
-        print(f"{indent}{key}:", *[] if isinstance(value, dict) else [value])
         if isinstance(value, dict):
+            print(f"{indent}{key}:")
             _print(value, indent + "  ")
+        else:
+            print(f"{indent}{key}: {value}")
 
 
 def _model(folder: Path) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def _volume(reference: str) -> dict[str, Any]:
         "staged by the workflow": volume.is_slow,
         "notes": " ".join(volume.notes),
     }
-    if SEGMENTATION.made_from(path):
+    if SEGMENTATION.stamp_of(path):
         facts |= {
             "fragments": read_merges(path)[0],
             "threshold": float(volume.attributes.get("threshold", 0)),

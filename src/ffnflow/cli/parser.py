@@ -1,21 +1,68 @@
 """The commands and their options."""
 
 import argparse
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import ffnflow
-from ffnflow.cli import applying, commands
-from ffnflow.settings.exports import FORMATS
+from ffnflow import layout
+from ffnflow.settings.base import Settings
+from ffnflow.settings.exports import ExportSettings
+from ffnflow.settings.segmentation import (
+    AgglomerationSettings,
+    BlockSettings,
+    ClassSettings,
+    FloodSettings,
+)
 
+STAGES = {
+    "partitions": "Class the voxels of each volume.",
+    "coordinates": "Draw training centres, alone or under mpiexec.",
+    "train": "Train a run, with one MPI rank a worker.",
+    "evaluate": "Choose, save and score a run's model.",
+    "report": "Write the report, summary.json and the tables.",
+}
+UNSEGMENTED = {
+    "fill": "take the nearest segment",
+    "exclude": "are left out",
+    "segment": "count as one segment",
+}
 _CONFIG_HELP = "a YAML config (default: the embedded example)"
 _PATHS_HELP = "IMAGE is path:dataset. OUT is a Zarr folder, or an .h5 file"
+_OVERWRITE_HELP = "replace an OUT that was made from other inputs"
+
+
+def given(arguments: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
+    """Those of these options that the user has typed."""
+    return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}
+
+
+def _add_fields(parser: Any, settings: type[Settings], *without: str) -> None:
+    """An option for each key. Its value stays text until the settings validate it."""
+    for key, field in settings.model_fields.items():
+        if key not in without:
+            action = (
+                argparse.BooleanOptionalAction
+                if field.annotation in (bool, bool | None)
+                else "store"
+            )
+            meaning = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", field.description or "")  # without links
+            parser.add_argument(f"--{key.replace('_', '-')}", action=action, help=meaning)
+
+
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    example = layout.shipped("config/config.yaml")
+    parser.add_argument(
+        "config", nargs="?", type=Path, default=example, metavar="CONFIG", help=_CONFIG_HELP
+    )
 
 
 def _add_image_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--overwrite", action="store_true", help=_OVERWRITE_HELP)
     add("--box", metavar="Z0:Z1,Y0:Y1,X0:X1", help="only this part of the image")
-    add("--tile", metavar="Z,Y,X", help="what is predicted at a time")
-    add("--context", metavar="Z,Y,X", help="read around a tile; too little leaves seams")
     add("--mean", help="of the image (default: the model's)")
     add("--stddev")
     add("--voxel-size", metavar="Z,Y,X", help="in nm (default: the image's attribute)")
@@ -23,12 +70,10 @@ def _add_image_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_predict_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("paths", nargs="*", help=_PATHS_HELP)
-    add("--run", help="with CONFIG: only this run")
-    add("--probabilities", action="store_const", const=True, help="write these too")
-    add("--blank-variance", metavar="V", help="tiles with at most this variance become class 0")
+    parser.add_argument("paths", nargs="*", help=_PATHS_HELP)
+    parser.add_argument("--run", help="with CONFIG: only this run")
     _add_image_options(parser)
+    _add_fields(parser, ClassSettings)
 
 
 def _add_segment_options(parser: argparse.ArgumentParser) -> None:
@@ -36,36 +81,23 @@ def _add_segment_options(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs=3, metavar="MODEL IMAGE OUT", help=_PATHS_HELP)
     add("--threshold", help="default: the model's. On an earlier OUT, a new one runs no network")
     add("--exclude", metavar="VOLUME", help="its non-zero voxels get no segment")
-    add("--method", help="for affinities: watershed or mutex (default: the model's)")
-    _add_image_options(parser)
-    add = parser.add_argument_group("Large volumes").add_argument
-    add("--block", metavar="Z,Y,X", help="in stitched blocks, which the ranks of mpiexec share")
-    add("--overlap", metavar="Z,Y,X", help="segmented around each block")
-    add("--batch-size", metavar="BLOCKS", help="that an FFN advances at once (default: 4 on a GPU)")
-    add("--pilot", action="store_true", help="try one block, and print what all will cost")
-    add = parser.add_argument_group("FFNs", "The defaults are the model's.").add_argument
     add("--membrane", metavar="VOLUME", help="for a model that reads a membrane map")
-    add("--seeds", help="3d or per_section")
-    add("--move-threshold", metavar="P", help="the FOV moves to where the canvas reaches this")
-    add("--segment-threshold", metavar="P", help="an object is where it reaches this")
-    add("--min-segment-size", metavar="VOXELS")
-    add("--regrow-radius", metavar="Z,Y,X", help="of the box that --agglomerate grows in")
-    for flag, meaning in (
-        ("--pad", "mirror the image, to reach its borders"),
-        ("--split-bias", "keep a voxel that fell below 0.5 from rising"),
-        ("--consensus", "segment again in reverse order, and intersect"),
-        ("--agglomerate", "merge neighbours that grow into each other"),
-    ):
-        add(flag, action=argparse.BooleanOptionalAction, help=meaning)
+    add("--pilot", action="store_true", help="try one block, and print what all will cost")
+    _add_image_options(parser)
+    _add_fields(
+        parser.add_argument_group("Large volumes", "Ranks of mpiexec share the blocks."),
+        BlockSettings,
+    )
+    for title, settings in (("Affinity models", AgglomerationSettings), ("FFNs", FloodSettings)):
+        group = parser.add_argument_group(
+            title, "What the model has saved comes before these defaults."
+        )
+        _add_fields(group, settings, "threshold")
 
 
 def _add_score_options(parser: argparse.ArgumentParser) -> None:
-    add, treatments = parser.add_argument, applying.UNSEGMENTED
-    add(
-        "truth",
-        metavar="TRUTH",
-        help="path:dataset, whose 0 is not scored; or SWC or NML skeletons",
-    )
+    add, treatments = parser.add_argument, UNSEGMENTED
+    add("truth", metavar="TRUTH", help="path:dataset, whose 0 is not scored; or SWC or NML files")
     add("segmentation", metavar="SEGMENTATION")
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in treatments.items())
     add("--unsegmented", choices=treatments, default="fill", help=f"voxels of 0. {meanings}")
@@ -77,11 +109,9 @@ def _add_export_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("volume", metavar="VOLUME", help="a segmentation, or any image or labels")
     add("output", metavar="OUT", type=Path, help="the folder to write")
-    add("--format", choices=FORMATS, help="default: ome-zarr. webknossos is an agglomerate file")
-    add("--threshold", help="default: the segmentation's own")
+    add("--overwrite", action="store_true", help=_OVERWRITE_HELP)
     add("--meshes", nargs="*", metavar="ID", help="for precomputed: of these segments, or of all")
-    add("--kind", choices=("image", "labels"), help="default: labels for integers of over 16 bits")
-    add("--voxel-size", metavar="Z,Y,X", help="in nm (default: the volume's own)")
+    _add_fields(parser, ExportSettings, "meshes")
 
 
 def _add_view_options(parser: argparse.ArgumentParser) -> None:
@@ -101,64 +131,60 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ffnflow {ffnflow.__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str, **options: str) -> argparse.ArgumentParser:
-        return subparsers.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            allow_abbrev=False,
-            **options,  # type: ignore[arg-type]
+    def command(name: str, function: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        """`function` lies in this package."""
+        own = subparsers.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, **options
         )
+        own.set_defaults(function=function, run=None)
+        return own
 
-    init = command("init", "Write a starter project, with the SLURM profile.")
+    init = command("init", "setting_up:init", "Write a starter project, with the SLURM profile.")
     init.add_argument("folder", metavar="DIR", type=Path)
-    check = command("check", "List every problem of a config and its data, and what it will take.")
-    check.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help=_CONFIG_HELP)
-    inspect = command("inspect", "Show what a volume, coordinate file or model holds.")
+    _add_config(command("check", "check:check", "List a config's problems, and what it will take."))
+    inspect = command(
+        "inspect", "inspect:inspect", "Show what a volume, model or other file holds."
+    )
     inspect.add_argument("file", metavar="FILE")
-    doctor = command("doctor", "Try TensorFlow, GPUs, MPI and Horovod.")
+    doctor = command("doctor", "doctor:doctor", "Try TensorFlow, GPUs, MPI and Horovod.")
     doctor.add_argument("--profile", type=Path, help="in a small job of this folder, such as slurm")
-    command("add-horovod", "Build Horovod into this environment.")
+    command("add-horovod", "setting_up:add_horovod", "Build Horovod into this environment.")
 
     run = command(
         "run",
+        "workflow:run_workflow",
         "Run the workflow. Other options and targets go to Snakemake.",
         usage="ffnflow run [CONFIG] [--restart RUN] [Snakemake's options and targets]",
         epilog=f"CONFIG comes first, and is {_CONFIG_HELP}.",
     )
-    run.add_argument(
-        "--restart",
-        action="append",
-        default=[],
-        metavar="RUN",
-        help="set this run's checkpoints aside, and train it from the start",
-    )
-
-    for name, stage in commands.STAGES.items():
-        if name == "predict":
-            usage = "ffnflow predict CONFIG [--run RUN] | MODEL IMAGE OUT [options]"
-            _add_predict_options(command(name, stage.summary, usage=usage))
-            continue
-        by_hand = command(name, stage.summary)
-        by_hand.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help=_CONFIG_HELP)
-        by_hand.set_defaults(run=None, restart=False)
+    restart = "set the run's checkpoints aside, and train it from the start"
+    run.add_argument("--restart", action="append", default=[], metavar="RUN", help=restart)
+    for name, summary in STAGES.items():
+        _add_config(stage := command(name, "workflow:run_stage", summary))
         if name in ("train", "evaluate"):
-            by_hand.add_argument("--run", help="needed if the config has several")
+            stage.add_argument("--run", help="needed if the config has several")
         if name == "train":
-            by_hand.add_argument(
-                "--restart", action="store_true", help="set the checkpoints aside, and start anew"
-            )
+            stage.add_argument("--restart", action="store_true", help=restart)
 
+    summary = "Apply a config's models to its volumes, or a mask model to an image."
+    usage = "ffnflow predict CONFIG [--run RUN] | MODEL IMAGE OUT [options]"
+    _add_predict_options(command("predict", "applying:predict", summary, usage=usage))
+    summary = "Segment an image with an FFN or affinity model."
     usage = "ffnflow segment MODEL IMAGE OUT [options]"
-    _add_segment_options(
-        command("segment", "Segment an image with an FFN or affinity model.", usage=usage)
+    _add_segment_options(command("segment", "applying:segment", summary, usage=usage))
+    _add_score_options(command("score", "results:score", "Compare a segmentation with the truth."))
+    _add_export_options(
+        command("export", "results:export", "Write a volume for Neuroglancer or webKnossos.")
     )
-    _add_score_options(command("score", "Compare a segmentation with the truth."))
+    _add_view_options(
+        command("view", "results:view", "Show an image and its labels in Neuroglancer.")
+    )
 
-    _add_export_options(command("export", "Write a volume for Neuroglancer or webKnossos."))
-    _add_view_options(command("view", "Show an image and its labels in Neuroglancer."))
-
-    importer = command("import-checkpoint", "Turn a TF1 FFN checkpoint into a saved model.")
+    importer = command(
+        "import-checkpoint",
+        "originals:import_checkpoint",
+        "Turn a TF1 FFN checkpoint into a saved model.",
+    )
     importer.add_argument("prefix", metavar="PREFIX", help="such as model.ckpt-27465036")
     importer.add_argument("model", metavar="MODEL", type=Path, help="the folder to write")
     for flag in ("--fov", "--deltas"):
@@ -167,7 +193,11 @@ def build_parser() -> argparse.ArgumentParser:
     importer.add_argument("--stddev", required=True)
     importer.add_argument("--voxel-size", metavar="Z,Y,X", help="of its training volume, in nm")
 
-    compat = command("compat", "Run a stage with the flags of the original tools.")
-    compat.add_argument("tool", choices=commands.COMPAT_TOOLS)
+    compat = command(
+        "compat", "originals:run_compat", "Run a stage with the flags of the original tools."
+    )
+    compat.add_argument(
+        "tool", choices=("compute_partitions", "build_coordinates", "train", "train_mask")
+    )
     compat.add_argument("flags", nargs=argparse.REMAINDER, help="`--help` lists them")
     return parser

@@ -7,7 +7,7 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.runtime.comm import Comm, connect
-from ffnflow.stages.runner import import_tensorflow, was_given_gpu
+from ffnflow.runtime.machine import import_tensorflow, was_given_gpu
 
 
 def tensorflow(comm: Comm) -> str:
@@ -27,7 +27,8 @@ def gpus(comm: Comm) -> str:
 
     found = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
     if not (names := [details.get("device_name", "GPU") for details in found]):
-        raise UserError("TensorFlow sees none" + ", though the job was given one" * was_given_gpu())
+        though = ", though the job was given one" if was_given_gpu() else ""
+        raise UserError(f"TensorFlow sees none{though}")
     return ", ".join(names)
 
 

@@ -1,5 +1,6 @@
 """`ffnflow init` and `ffnflow add-horovod`."""
 
+import argparse
 import importlib.util
 import os
 import shlex
@@ -14,8 +15,8 @@ from ffnflow import layout
 from ffnflow.errors import UserError
 
 
-def init(folder: Path) -> None:
-    starter = layout.shipped("workflow/starter")
+def init(arguments: argparse.Namespace) -> None:
+    folder, starter = arguments.folder.expanduser(), layout.shipped("workflow/starter")
     files = {Path(file.name): file for file in starter.iterdir()}
     files |= {Path("slurm", file.name): file for file in layout.shipped("profiles/slurm").iterdir()}
     del files[Path("slurm/rules.yaml")]  # a copy would keep the values of this release for good
@@ -33,7 +34,7 @@ def init(folder: Path) -> None:
     )
 
 
-def add_horovod() -> None:
+def add_horovod(_: argparse.Namespace) -> None:
     """With the settings that uv takes from pyproject.toml, which pip does not read."""
     project = tomllib.loads(layout.shipped("pyproject.toml").read_text(encoding="utf-8"))
     if not (os.environ.get("CXX") or shutil.which("c++")) or not shutil.which("make"):

@@ -14,9 +14,9 @@ from ffnflow.artifacts.atomic import atomic_path
 from ffnflow.artifacts.partitions import open_partitions
 from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.compat.flags import Flags, named_volumes, refuse_overwriting
+from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.base import Extent
-from ffnflow.stages.runner import Machine
 
 log = logging.getLogger(__name__)
 

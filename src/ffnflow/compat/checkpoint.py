@@ -9,10 +9,11 @@ import tensorflow as tf
 from pydantic import PositiveFloat
 
 from ffnflow.artifacts.documents import Arrays
-from ffnflow.artifacts.models import FfnCard, Normalisation, save_model
+from ffnflow.artifacts.models import save_model
 from ffnflow.errors import UserError
 from ffnflow.models import weights
 from ffnflow.settings.base import Extent, Nanometres, OddSize, Settings, explained
+from ffnflow.settings.cards import FfnCard, Normalisation
 from ffnflow.settings.ffn import FfnRun, Thresholds
 from ffnflow.settings.networks import StandardNetwork
 from ffnflow.tasks.ffn.network import build_network

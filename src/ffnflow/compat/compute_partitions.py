@@ -1,22 +1,21 @@
 """The flags of the original compute_partitions.py."""
 
 import logging
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import h5py
 
-from ffnflow.artifacts.atomic import atomic_path
+from ffnflow.artifacts.atomic import atomic_hdf5
 from ffnflow.artifacts.partitions import write_partitions
 from ffnflow.compat.flags import ExtentFromXyz, Flags, refuse_overwriting
 from ffnflow.errors import UserError
 from ffnflow.geometry import show, vec3
+from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.base import Ids, Listed
 from ffnflow.settings.stages import DEFAULT_THRESHOLDS, ClassThresholds, Sphere
-from ffnflow.stages.runner import Machine
 from ffnflow.volumes.labelled import check_labels
 from ffnflow.volumes.volume import open_volume
 
@@ -68,23 +67,18 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
     sizes = object_sizes(labels.read, labels.box)
     objects = large_objects(sizes, flags.min_size, flags.id_whitelist or None)
     partitioner = Partitioner(labels.read, labels.box, radius, flags.thresholds, objects, spheres)
-    with atomic_path(output) as partial:
-        if output.exists():
-            shutil.copyfile(output, partial)
-        with h5py.File(partial, "a") as file:
-            if dataset in file and "partition_counts" not in file[dataset].attrs:
-                raise UserError(
-                    f"{flags.output_volume} exists, and holds no partitions. Name another."
-                )
-            file.pop(dataset, None)
-            write_partitions(
-                file,
-                dataset,
-                labels.shape,
-                radius,
-                partitioner.blocks(machine.threads),
-                labels.bounding_boxes(),
-                min_size=flags.min_size,
-                largest_object=max(sizes.values(), default=0),
-            )
+    with atomic_hdf5(output, keep_content=True) as file:
+        if dataset in file and "partition_counts" not in file[dataset].attrs:
+            raise UserError(f"{flags.output_volume} exists, and holds no partitions. Name another.")
+        file.pop(dataset, None)
+        write_partitions(
+            file,
+            dataset,
+            labels.shape,
+            radius,
+            partitioner.blocks(machine.threads),
+            labels.bounding_boxes(),
+            min_size=flags.min_size,
+            largest_object=max(sizes.values(), default=0),
+        )
     log.info(f"Wrote {flags.output_volume}, with {len(objects)} of {len(sizes)} objects.")

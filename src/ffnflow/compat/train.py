@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from ffnflow.artifacts.atomic import write_text
+from ffnflow.artifacts.checkpoint_folders import lock_training
 from ffnflow.artifacts.checkpoints import (
     MAIN_PART,
     Checkpoint,
@@ -26,11 +27,10 @@ from ffnflow.models import weights
 from ffnflow.planning.runs import problems
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.team import Team, form_team
 from ffnflow.settings.ffn import FfnRun
-from ffnflow.stages.checkpoint_folders import lock_training
-from ffnflow.stages.runner import Machine, was_given_gpu
-from ffnflow.tasks.create import create_task
+from ffnflow.tasks.lookup import task_of
 from ffnflow.training import loop
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
     if found := list(problems(run, {name: one.voxel_size for name, one in volumes.items()})):
         raise UserError("The flags stand for a config with this fault: " + "\n  ".join(found))
     team = form_team(comm, 0 if flags.evaluates else run.backend.server_ranks)
-    claim_device(team, run.backend, machine.threads, was_given_gpu())
+    claim_device(team, run.backend, machine)
     shards = comm.ask_chief(
         train_inputs.survey_coordinates, flags.train_coords, volumes, run.geometry.margin
     )
@@ -77,7 +77,7 @@ def _train(
             f"The checkpoint to start from is at step {initial[0]['step']}, and --max_steps ends "
             f"the training at step {run.steps}. Raise --max_steps."
         )
-    session = Session(create_task(run), run, folder, run.steps, team)
+    session = Session(task_of(run).trainable(), run, folder, run.steps, team)
     rate = run.optimizer.learning_rate * session.backend.learner.schedule.scale
     log.info(
         f"Training to step {run.steps} at the rate {rate:g} (scaling: {run.schedule.scaling}), in "
@@ -106,7 +106,7 @@ def _start_of_topup(folder: Path, initial: Checkpoint | None) -> int:
 
 
 def _evaluate(flags: TrainFlags, run: FfnRun, examples: Examples, comm: Comm) -> None:
-    task, folder = create_task(run), flags.folder(run)
+    task, folder = task_of(run).trainable(), flags.folder(run)
     steps = flags.eval_steps or 50_000 // run.batch_size
     slots = Slots(run.batch_size, comm.rank, comm.size)
     for header, arrays in comm.ask_chief(lambda: list(_to_evaluate(flags, folder))):

@@ -11,7 +11,6 @@ import tensorflow as tf
 from ffnflow.artifacts.checkpoints import Checkpoint, checkpoint_of
 from ffnflow.artifacts.documents import read_archive
 from ffnflow.artifacts.models import read_card, read_weights
-from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.compat.checkpoint import read_checkpoint
 from ffnflow.compat.flags import named_volumes
 from ffnflow.compat.train_flags import TrainFlags
@@ -19,6 +18,7 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3, show
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.training.records import read_shard
+from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 _NEEDED = ("data_volumes", "label_volumes")
 

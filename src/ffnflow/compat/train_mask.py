@@ -7,29 +7,30 @@ from pathlib import Path
 
 from pydantic import Json, PositiveFloat, PositiveInt
 
+from ffnflow.artifacts.checkpoint_folders import lock_training
 from ffnflow.artifacts.checkpoints import Checkpoints, model_weights
 from ffnflow.artifacts.documents import below
-from ffnflow.artifacts.models import Normalisation, card_of, save_model
+from ffnflow.artifacts.models import save_model
 from ffnflow.artifacts.partitions import BLOCK
-from ffnflow.artifacts.statistics import NormalisedVolume, Scale
 from ffnflow.compat import train_inputs
 from ffnflow.compat.flags import ExtentFromXyz, Flags
 from ffnflow.errors import UserError, suggest
 from ffnflow.planning.runs import problems
 from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.team import form_team
 from ffnflow.sampling.classes import count_classes, read_classes, warn_of_absent_classes
 from ffnflow.settings.base import Settings, explained
+from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.mask_networks import CLASSIFIERS
 from ffnflow.settings.unets import PRESETS
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.checkpoint_folders import lock_training
-from ffnflow.stages.runner import Machine, was_given_gpu
-from ffnflow.tasks.create import create_task
+from ffnflow.tasks.lookup import task_of
 from ffnflow.training.examples import Examples
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
+from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 log = logging.getLogger(__name__)
 
@@ -105,14 +106,14 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
     if found := list(problems(run, {name: one.voxel_size for name, one in volumes.items()})):
         raise UserError(f"{_FAULT}: " + "\n  ".join(found))
     team = form_team(comm, 0)
-    claim_device(team, run.backend, machine.threads, was_given_gpu())
+    claim_device(team, run.backend, machine)
     margin = run.geometry.margin
     shards = comm.ask_chief(train_inputs.survey_coordinates, flags.tf_coords, volumes, margin)
     comm.ask_chief(_check_truth, volumes, run.model.classes)
     examples = Examples(volumes, ShardedRecords(shards, cached_shards=4))
     machine.listen_for_stop()
     with lock_training(folder) if comm.rank == 0 else nullcontext():
-        session = Session(create_task(run), run, folder, run.steps, team)
+        session = Session(task_of(run).trainable(), run, folder, run.steps, team)
         log.info(
             f"Training to step {run.steps} at the rate {flags.learning_rate * comm.size:g}, in "
             f"{folder}. Workers: {comm.size}. Backend: {session.backend.name}."
@@ -122,7 +123,7 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
             scale = Normalisation(
                 mean=flags.image_mean, stddev=flags.image_stddev, per_volume=False
             )
-            card = card_of(run, next(iter(volumes.values())).voxel_size, scale, step)
+            card = task_of(run).card(next(iter(volumes.values())).voxel_size, scale, step)
             state = below("learner", Checkpoints(folder).read(step)[1])
             save_model(folder / "model", card, model_weights(state))
             log.info(f"Saved {folder / 'model'}, for `ffnflow predict`.")

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 from ffnflow import layout
 from ffnflow.artifacts.documents import Arrays, read_json
-from ffnflow.artifacts.models import ModelCard, Normalisation
-from ffnflow.artifacts.statistics import NormalisedVolume, VolumeStatistics
+from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.geometry import vec3
+from ffnflow.settings.cards import ModelCard, Normalisation
 from ffnflow.training.examples import Examples
+from ffnflow.volumes.normalised import NormalisedVolume
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,27 @@ def read_held_out(path: Path, normalisation: Normalisation, membrane: bool) -> d
         volumes = {name: open_held_out(name, normalisation, membrane, count) for name in names}
         examples[role] = Examples(volumes, [(name, vec3(center)) for name, center in records])
     return examples
+
+
+class BothScorers:
+    """A run that is chosen by its segmentations still has patch scores, where there are labels."""
+
+    def __init__(self, segments: Scorer, patches: Scorer, labelled_roles: set[str]) -> None:
+        self._segments, self._patches, self._labelled_roles = segments, patches, labelled_roles
+        self.headline: Sequence[str] = (*patches.headline, *segments.headline)
+
+    def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
+        whole = self._segments.assess(role, arrays, chosen)
+        if role not in self._labelled_roles:
+            return whole
+        local = self._patches.assess(role, arrays, chosen)
+        result = _merged(local.result, whole.result)
+        return Assessment(whole.merit + local.merit, result, whole.pictures | local.pictures)
+
+    def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
+        return self._segments.finish(arrays, chosen)
+
+
+def _merged(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+    """The two results share only sections, and no figure."""
+    return a | {key: _merged(a[key], value) if key in a else value for key, value in b.items()}

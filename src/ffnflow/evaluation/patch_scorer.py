@@ -7,11 +7,11 @@ from typing import Any
 
 from ffnflow.artifacts.checkpoints import MAIN_PART
 from ffnflow.artifacts.documents import Arrays
-from ffnflow.artifacts.models import ModelCard
 from ffnflow.evaluation.held_out import Assessment
 from ffnflow.geometry import add
 from ffnflow.metrics.counts import Counts
 from ffnflow.models import weights
+from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.stages import MOST_PICTURES
 from ffnflow.training import loop
 from ffnflow.training.examples import Examples, Slots

@@ -1,25 +1,28 @@
 """Judges a model by its segmentations of whole held-out volumes."""
 
 import logging
+import math
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from ffnflow import layout
-from ffnflow.artifacts.atomic import atomic_folder
+from ffnflow.artifacts.atomic import atomic_folder, discard
 from ffnflow.artifacts.documents import Arrays
-from ffnflow.artifacts.models import ModelCard, SegmentingCard, read_card
-from ffnflow.artifacts.segmentations import describe_filters
+from ffnflow.artifacts.models import read_card
+from ffnflow.artifacts.segmentations import describe_filters, read_graph
 from ffnflow.evaluation.held_out import Assessment, open_held_out
-from ffnflow.evaluation.segmented import Pictured, Segmented, Truth, scores_of
+from ffnflow.evaluation.segmented import Illustration, Segmented, Truth, scores_of
+from ffnflow.inference.driver import Driver, provenance_of
+from ffnflow.inference.method import Method
 from ffnflow.metrics import objects
 from ffnflow.metrics.counts import Counts
-from ffnflow.settings.base import Settings
+from ffnflow.runtime.machine import Machine
+from ffnflow.settings.cards import ModelCard, SegmentingCard
 from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.settings.stages import MOST_PICTURES
-from ffnflow.stages.segmenter import Segmenter
-from ffnflow.stages.segmenting import create_segmenter
+from ffnflow.tasks.lookup import task_named
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +48,10 @@ class SegmentScorer:
 
     headline: Sequence[str] = ("voi_split", "voi_merge", "normalised_run_length", "threshold")
 
-    def __init__(self, card: SegmentingCard, job: EvaluateJob) -> None:
-        self._job, self._files, run = job, layout.RunFiles(job.label), job.run
-        candidates: Sequence[Settings] = run.trials if run.task == "ffn" else [card.segmentation]
+    def __init__(self, card: Any, job: EvaluateJob, machine: Machine) -> None:
+        self._job, self._files, self._machine = job, job.files, machine
+        candidates = job.run.trials or [card.segmentation]
+        self._cards: list[SegmentingCard]
         self._cards = [card.model_copy(update={"segmentation": one}) for one in candidates]
         count = sum(map(len, job.segmented.values()))
         self._truths = {
@@ -89,14 +93,13 @@ class SegmentScorer:
         with atomic_folder(self._files.segmentations) as folder:
             for truths in self._truths.values():
                 for name, truth in truths.items():
-                    segmenter = self._segmenter(card, truth, arrays)
-                    segmenter.write(folder / f"{name}.h5", segmenter.graph(), threshold)
+                    path = Path(
+                        shutil.copy(self._cached(card, truth, arrays), folder / f"{name}.h5")
+                    )
+                    Driver(_method(card, truth, arrays, threshold), path, self._machine).run()
         for stale in set(self._files.fragments.glob("*")) - self._used:
-            stale.unlink()
-        if not card.segmentation.merges:
-            return card
-        settings = card.segmentation.model_copy(update={"threshold": threshold})
-        return card.model_copy(update={"segmentation": settings})
+            discard(stale)
+        return _at_threshold(card, threshold) if card.segmentation.merges else card
 
     def _try(self, role: str, arrays: Arrays, index: int, chosen: Assessment | None) -> _Trial:
         card = self._cards[index]
@@ -133,7 +136,10 @@ class SegmentScorer:
     def _describe(self, role: str, arrays: Arrays, trial: _Trial) -> tuple[dict[str, Any], Arrays]:
         """The volumes are segmented again, from the cache, so that one is held at a time."""
         truths, card, threshold = self._truths[role], self._cards[trial.index], trial.threshold
-        shown: dict[str, list[Pictured]] = {"slices": [], **{kind: [] for kind in objects.KINDS}}
+        shown: dict[str, list[Illustration]] = {
+            "slices": [],
+            **{kind: [] for kind in objects.KINDS},
+        }
         sizes, total, volumes = Counts(), Counts(), {}
         for name, truth in truths.items():
             segmented, counts = self._segment(card, truth, arrays), trial.counts[threshold][name]
@@ -142,7 +148,7 @@ class SegmentScorer:
             if not making["segments"]:
                 log.warning(f"Warning: {name} is left without segments. {describe_filters(making)}")
             sizes, total = sizes + segmented.by_size(threshold), total + making
-            shown["slices"] += segmented.slices(threshold, -(-MOST_PICTURES // len(truths)))
+            shown["slices"] += segmented.slices(threshold, math.ceil(MOST_PICTURES / len(truths)))
             for kind in objects.KINDS:
                 shown[kind] += segmented.mistakes(threshold, kind, _MISTAKES)
             del segmented
@@ -164,19 +170,32 @@ class SegmentScorer:
             pictures |= {f"{key}/{place}": one.picture for place, one in enumerate(listed)}
         return result, pictures
 
-    def _segmenter(self, card: SegmentingCard, truth: Truth, arrays: Arrays) -> Segmenter:
-        segmenter = create_segmenter(card, truth, arrays, self._files.fragments)
-        self._used |= segmenter.cached_files()
-        return segmenter
+    def _cached(self, card: SegmentingCard, truth: Truth, arrays: Arrays) -> Path:
+        """Each step is kept by itself, because other candidates may start with the same."""
+        whole, earlier = _method(card, truth, arrays, threshold=1), None
+        for method in reversed([whole, *whole.shorter()]):
+            path = self._files.fragments / f"{provenance_of(method).digest}.h5"
+            if path not in self._used:
+                Driver(method, path, self._machine, "set aside", earlier=earlier).run()
+            self._used.add(earlier := path)
+        return path
 
     def _segment(self, card: SegmentingCard, truth: Truth, arrays: Arrays) -> Segmented:
-        return Segmented(truth, self._segmenter(card, truth, arrays).graph())
+        return Segmented(truth, read_graph(self._cached(card, truth, arrays)))
 
     def _threshold(self, card: SegmentingCard, chosen: Assessment | None) -> float:
         if chosen:
             return chosen.result["scores"].get("threshold", 1)
         if card.segmentation.threshold is None and self._job.initial_model:
-            initial = read_card(self._job.initial_model)
-            assert initial.task != "mask"
-            return initial.segmentation.threshold_or_usual
+            card = cast(SegmentingCard, read_card(self._job.initial_model))
         return card.segmentation.threshold_or_usual
+
+
+def _at_threshold(card: SegmentingCard, threshold: float) -> SegmentingCard:
+    settings = card.segmentation.model_copy(update={"threshold": threshold})
+    return card.model_copy(update={"segmentation": settings})
+
+
+def _method(card: SegmentingCard, truth: Truth, arrays: Arrays, threshold: float) -> Method:
+    method = task_named(card.task).method()
+    return method(_at_threshold(card, threshold), arrays, truth.image, truth.image.blocks(None))

@@ -1,17 +1,17 @@
 """A held-out volume's truth, and what a segmentation of it scores and looks like."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
-from ffnflow.artifacts.models import SegmentingCard
 from ffnflow.artifacts.segmentations import FragmentGraph
-from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, add, half, vec3
+from ffnflow.inference.image import Image
 from ffnflow.metrics import objects
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
@@ -19,15 +19,16 @@ from ffnflow.metrics.overlays import overlays, segment_overlays
 from ffnflow.metrics.skeletons import count_edges, skeleton_scores, skeletonise
 from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.segmentation.filling import fill
+from ffnflow.settings.cards import SegmentingCard
 from ffnflow.settings.volumes import SkeletonSource
-from ffnflow.stages.segmenter import Subject
+from ffnflow.volumes.normalised import NormalisedVolume
 from ffnflow.volumes.skeletons import Skeletons
 
 _SLICE = (1, 256, 256)
 _CLOSE_UP = 96  # of the finest voxels
 
 
-class Pictured(NamedTuple):
+class Illustration(NamedTuple):
     facts: dict[str, Any]
     picture: np.ndarray
 
@@ -40,17 +41,17 @@ def scores_of(counts: Counts) -> dict[str, float]:
 
 def _numbered(ids: np.ndarray, first: int, second: int) -> np.ndarray:
     """1 for `first`, and 2 for `second` if that is another id."""
-    return np.where(ids == first, np.uint8(1), np.uint8(2) * (ids == second))
+    return np.select([ids == first, ids == second], [np.uint8(1), np.uint8(2)], np.uint8(0))
 
 
-class Truth(Subject):
+class Truth:
     """Arrays are read on demand, so that one volume at a time is held."""
 
     def __init__(
         self, volume: NormalisedVolume, card: SegmentingCard, traced: SkeletonSource | None
     ) -> None:
-        super().__init__(volume, card)
-        self._traced = traced
+        self.volume, self.image, self._traced = volume, Image(volume.source, card), traced
+        self.voxel_size, self.spans_sections = self.image.voxel_size, card.model.spans_sections
 
     def labels(self) -> np.ndarray:
         labels = self.volume.labels(box := self.volume.label_box)
@@ -78,7 +79,7 @@ class Segmented:
         self._nodes = tuple(truth.skeletons.voxels.T)
         self._filled = graph.fragments
         if not graph.fragments.all():
-            self._filled = fill(graph.fragments, truth.spacing)[0]
+            self._filled = fill(graph.fragments, truth.image.spacing)[0]
         # The sections of a 2-D stack have nothing to do with each other.
         whole = Box.of_shape(self._labels.shape)
         self._parts = [whole] if truth.spans_sections else list(whole.blocks((1, *whole.shape[1:])))
@@ -110,12 +111,12 @@ class Segmented:
         tables = self._overlaps(self._labels, self._graph.fragments)
         return sum((objects.count_by_size(one.relabelled(lookup)) for one in tables), Counts())
 
-    def slices(self, threshold: float, most: int) -> Iterator[Pictured]:
+    def slices(self, threshold: float, most: int) -> Iterator[Illustration]:
         """The middles of evenly spaced sections, each with its own scores."""
         whole, lookup = Box.of_shape(self._labels.shape), lookup_table(self._graph, threshold)
         _, y, x = half(whole.shape)
         labelled = np.flatnonzero(self._labels.any(axis=(1, 2))).tolist()
-        for z in labelled[:: -(-len(labelled) // most) or 1]:
+        for z in labelled[:: max(math.ceil(len(labelled) / most), 1)]:
             shown = Box.around((z, y, x), _SLICE) & whole
             labels, segments, filled = (
                 array[shown.slices][0]
@@ -126,9 +127,9 @@ class Segmented:
                 counts["segmented"] = int(np.count_nonzero(segments[labels != 0]))
                 facts = {"scores": scores_of(counts), "counts": {"voxels": counts["voxels"]}}
                 picture = segment_overlays(self._image(shown)[0], labels, lookup[segments])
-                yield Pictured(self._place((z, y, x)) | facts, picture)
+                yield Illustration(self._place((z, y, x)) | facts, picture)
 
-    def mistakes(self, threshold: float, kind: objects.Kind, most: int) -> Iterator[Pictured]:
+    def mistakes(self, threshold: float, kind: objects.Kind, most: int) -> Iterator[Illustration]:
         """Without labels, the skeletons' nodes stand for them."""
         labels, tables, is_sparse = self._labels, self._tables, not self._labels.any()
         if is_sparse:
@@ -155,7 +156,7 @@ class Segmented:
                 "objects": list(dict.fromkeys(mistake.objects)),
                 "segments": list(dict.fromkeys(mistake.segments)),
             }
-            yield Pictured(self._place(add(point, part.start)) | facts, picture)
+            yield Illustration(self._place(add(point, part.start)) | facts, picture)
 
     def _close_up(
         self, part: Box, point: Vec3, truth: np.ndarray, segments: np.ndarray, is_sparse: bool
@@ -184,5 +185,6 @@ class Segmented:
         return volume.channels(box.shift(volume.label_box.start))[..., 0]
 
     def _place(self, point: Vec3) -> dict[str, Any]:
-        truth = self._truth
-        return {"volume": truth.volume.source.name, "center": add(point, truth.region.start)}
+        volume = self._truth.volume
+        corner = add(volume.label_box.start, volume.offset)
+        return {"volume": volume.source.name, "center": add(point, corner)}

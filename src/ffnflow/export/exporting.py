@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,23 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from ffnflow.artifacts import groups
-from ffnflow.artifacts.exports import EXPORT
-from ffnflow.artifacts.segmentations import SEGMENTATION, read_merges
-from ffnflow.artifacts.unfinished import Unfinished
+from ffnflow.artifacts import zarrs
+from ffnflow.artifacts.files import content_digest
+from ffnflow.artifacts.groups import EXPORT, SEGMENTATION
+from ffnflow.artifacts.output import Output
+from ffnflow.artifacts.parts import Step, Worker, work_through
+from ffnflow.artifacts.provenance import Provenance, digest
+from ffnflow.artifacts.segmentations import read_merges
+from ffnflow.artifacts.version_1 import array_version
 from ffnflow.errors import UserError
 from ffnflow.export import meshes, pyramids, webknossos
 from ffnflow.geometry import Box, Tiles, VoxelSize, negate, vec3
+from ffnflow.runtime.machine import Machine
 from ffnflow.segmentation.agglomeration import segments_of
 from ffnflow.settings.exports import ExportSettings
-from ffnflow.stages.runner import Machine
-from ffnflow.stages.sharing import sole_writer, work_through
 from ffnflow.volumes.labelled import check_labels
-from ffnflow.volumes.references import location, split_reference, version_of
+from ffnflow.volumes.references import location, split_options, split_reference
 from ffnflow.volumes.volume import Volume, open_volume
 
 log = logging.getLogger(__name__)
 
+_REVISION = 1  # raise it when the same settings give another export
 _MOST_MESHED = 1 << 30  # voxels
 
 
@@ -48,25 +53,40 @@ class _Source:
         return (voxels if self.lookup is None else self.lookup[voxels]).astype(self.dtype)
 
 
-def export(reference: str, output: Path, settings: ExportSettings, machine: Machine) -> None:
+def export(
+    reference: str, path: Path, settings: ExportSettings, machine: Machine, overwrite: bool = False
+) -> None:
     source, comm = _open(reference, settings), machine.comm
-    comm.ask_chief(EXPORT.check_output, output, location(reference))
-    store = Unfinished(output, EXPORT, groups.digest([version_of(reference), settings.changed()]))
-    store.warn_of_other_work()
-    with sole_writer(output, comm):
-        if not comm.ask_chief(lambda: store.is_whole):
+    provenance = comm.ask_chief(_provenance, reference, source, settings)
+    output = Output(
+        path, EXPORT, provenance, [location(reference)], "overwrite" if overwrite else "refuse"
+    )
+    if "made_from" in EXPORT.stamp_of(path):
+        output.version_1_digest = digest([array_version(reference), settings.changed()])
+    with output.writing(comm):
+        if not output.is_current:
             if settings.format == "webknossos":
-                comm.ask_chief(_write_agglomerates, source, settings, store.home)
+                comm.ask_chief(_write_agglomerates, source, settings, output.draft)
             else:
-                _write_pyramid(source, settings, store, machine)
-            comm.ask_chief(EXPORT.mark, store.home, store.made_from)
-        comm.ask_chief(store.finish)
-    log.info(f"Wrote {output}.")
+                _write_pyramid(source, settings, output, machine)
+            comm.ask_chief(output.publish)
+        comm.ask_chief(output.tidy_up)
+    log.info(f"{path} is complete.")
+
+
+def _provenance(reference: str, source: _Source, settings: ExportSettings) -> Provenance:
+    files = open_volume(reference).files
+    array = [split_reference(reference)[1], repr(split_options(reference)[1])]
+    inputs = {
+        "the volume": [*array, *map(content_digest, files)],
+        "its place": [source.voxel_size, source.offset_nm],
+    }
+    return Provenance.of(_REVISION, settings, inputs)
 
 
 def _open(reference: str, settings: ExportSettings) -> _Source:
     volume, (path, dataset) = open_volume(reference), split_reference(reference)
-    is_ours = SEGMENTATION.made_from(path) is not None and dataset in (None, "labels", "fragments")
+    is_ours = SEGMENTATION.stamp_of(path) and dataset in (None, "labels", "fragments")
     needs_graph = settings.threshold is not None or settings.format == "webknossos"
     if needs_graph and not (is_ours and dataset != "fragments"):
         raise UserError(
@@ -113,9 +133,9 @@ def _write_agglomerates(source: _Source, settings: ExportSettings, folder: Path)
 
 
 def _write_pyramid(
-    source: _Source, settings: ExportSettings, store: Unfinished, machine: Machine
+    source: _Source, settings: ExportSettings, output: Output, machine: Machine
 ) -> None:
-    is_ome, folder, comm = settings.format == "ome-zarr", store.home, machine.comm
+    is_ome, folder, comm = settings.format == "ome-zarr", output.draft, machine.comm
     scales = list(pyramids.levels(source.volume.box if is_ome else source.box, source.voxel_size))
     create = (
         pyramids.ome_level
@@ -132,12 +152,12 @@ def _write_pyramid(
 
     def write(number: int, index: int) -> None:
         level = scales[number]
-        box = blocks[number][index] & level.box
+        box = blocks[number][index]
         if number:
             voxels = pyramids.downsampled(arrays[number - 1], level.factors, box, source.is_labels)
         else:
             voxels = source.read(box.shift(negate(level.box.start)))
-        groups.write_zarr(arrays[number][box.slices], voxels, store.output)
+        zarrs.write_zarr(arrays[number][box.slices], voxels, output.path)
 
     def mesh(index: int) -> None:
         block = blocks[0][index]
@@ -147,11 +167,14 @@ def _write_pyramid(
             folder, index, labels, box.start, source.voxel_size, settings.meshes or ()
         )
 
+    def share_out(what: str, count: int, do: Callable[[int], None]) -> None:
+        step = Step(what, f"blocks of {what}", count, lambda: Worker(do))
+        work_through(step, output.journal(what), machine)
+
     for number, tiles in enumerate(blocks):
-        nouns, journal = f"blocks of scale {number}", store.journal(str(number))
-        work_through(partial(write, number), len(tiles), nouns, journal, machine)
+        share_out(f"scale {number}", len(tiles), partial(write, number))
     if settings.meshes is not None:
-        work_through(mesh, len(blocks[0]), "blocks of meshes", store.journal("meshes"), machine)
+        share_out("meshes", len(blocks[0]), mesh)
         comm.ask_chief(meshes.list_meshes, folder)
         comm.ask_chief(pyramids.announce_meshes, folder, meshes.FOLDER)
     if is_ome:

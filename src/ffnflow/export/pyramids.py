@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from ffnflow.artifacts import groups
+from ffnflow.artifacts import zarrs
 from ffnflow.artifacts.atomic import write_text
 from ffnflow.geometry import Box, Vec3, VoxelSize, vec3
 from ffnflow.volumes.formats.stored import file_store
@@ -29,7 +29,7 @@ def levels(box: Box, voxel_size: VoxelSize) -> Iterator[Level]:
     yield Level(box, voxel_size)
     while max(box.shape) > CHUNK:
         finest = min(size for size, n in zip(voxel_size, box.shape, strict=True) if n > CHUNK)
-        factors = vec3(1 + (size < 1.5 * finest) for size in voxel_size)
+        factors = vec3(2 if size < 1.5 * finest else 1 for size in voxel_size)
         z, y, x = np.multiply(voxel_size, factors).tolist()
         box = Box(
             vec3(np.floor_divide(box.start, factors)), vec3(np.ceil(np.divide(box.stop, factors)))
@@ -39,8 +39,8 @@ def levels(box: Box, voxel_size: VoxelSize) -> Iterator[Level]:
 
 def ome_level(folder: Path, number: int, level: Level, dtype: str) -> Any:
     shard = [min(SHARD, n + -n % CHUNK) if n > CHUNK else n for n in level.box.shape]
-    codecs = groups.sharding([min(CHUNK, n) for n in shard])
-    return groups.create_zarr_array(folder / str(number), level.box.shape, dtype, shard, {}, codecs)
+    codecs = zarrs.sharding([min(CHUNK, n) for n in shard])
+    return zarrs.create_zarr_array(folder / str(number), level.box.shape, dtype, shard, {}, codecs)
 
 
 def describe_ome(folder: Path, scales: Sequence[Level], offset_nm: VoxelSize, labels: bool) -> None:
@@ -55,7 +55,7 @@ def describe_ome(folder: Path, scales: Sequence[Level], offset_nm: VoxelSize, la
         datasets.append({"path": str(number), "coordinateTransformations": steps})
     axes = [{"name": name, "type": "space", "unit": "nanometer"} for name in "zyx"]
     ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
-    groups.mark_zarr_group(folder, {"ome": ome | ({"image-label": {}} if labels else {})})
+    zarrs.mark_zarr_group(folder, {"ome": ome | ({"image-label": {}} if labels else {})})
 
 
 def precomputed_level(folder: Path, number: int, level: Level, dtype: str, labels: bool) -> Any:
@@ -90,7 +90,7 @@ def precomputed_level(folder: Path, number: int, level: Level, dtype: str, label
         "scale_metadata": scale,
         "store_data_equal_to_fill_value": True,  # other readers take a missing chunk for an error
     }
-    with groups.writing_to(folder):
+    with zarrs.writing_to(folder):
         return tensorstore.open(spec, create=True, open=True).result()[..., 0].T
 
 

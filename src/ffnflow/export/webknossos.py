@@ -1,17 +1,18 @@
 """A webKnossos agglomerate file, by version 4 of its AgglomerateAttachment specification."""
 
+import math
 from pathlib import Path
 
 import numba
 import numpy as np
 
-from ffnflow.artifacts import groups
+from ffnflow.artifacts import zarrs
 from ffnflow.artifacts.segmentations import Merges
 from ffnflow.geometry import Vec3
 from ffnflow.volumes.volume import Volume
 
 _STAMP = {"artifact_schema_version": 4, "artifact_class": "AgglomerateViewArtifact"}
-_CODECS = (groups.BYTES, {"name": "zstd", "configuration": {"level": 5, "checksum": True}})
+_CODECS = (zarrs.BYTES, {"name": "zstd", "configuration": {"level": 5, "checksum": True}})
 _BLOCK = (128, 256, 256)
 
 
@@ -72,10 +73,8 @@ def write_tables(folder: Path, tables: dict[str, np.ndarray]) -> None:
     for name, table in tables.items():
         row, rest = table.itemsize * int(np.prod(table.shape[1:])), table.shape[1:]
         chunk = min((64 << 10 if name.endswith("offsets") else 256 << 10) // row, len(table) or 1)
-        shard = chunk * min(-(-len(table) // chunk) or 1, 4096)
+        shard = chunk * min(max(math.ceil(len(table) / chunk), 1), 4096)
         header = table.shape, table.dtype.name, (shard, *rest)
-        codecs = groups.sharding((chunk, *rest), _CODECS)
-        groups.write_zarr(
-            groups.create_zarr_array(folder / name, *header, {}, codecs), table, folder
-        )
-    groups.mark_zarr_group(folder, {"voxelytics": _STAMP})
+        codecs = zarrs.sharding((chunk, *rest), _CODECS)
+        zarrs.write_zarr(zarrs.create_zarr_array(folder / name, *header, {}, codecs), table, folder)
+    zarrs.mark_zarr_group(folder, {"voxelytics": _STAMP})

@@ -1,8 +1,14 @@
 """Networks with outputs for each voxel: (n, z, y, x, 1) to (n, *window.output, outputs)."""
 
-import keras
+from collections.abc import Callable, Sequence
 
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ffnflow.artifacts.documents import Arrays
 from ffnflow.geometry import Window
+from ffnflow.models import weights
 from ffnflow.models.classifiers import classify_patch
 from ffnflow.models.custom import call_network
 from ffnflow.models.unet import UNetBuilder, crop
@@ -29,3 +35,20 @@ def build_networks(settings: DenseNetwork, window: Window) -> tuple[keras.Model,
         output = call_network(settings.network, [image], settings.arguments, shape, "label_size")
     network = keras.Model(image, output)
     return network, network
+
+
+def saved_network(
+    settings: DenseNetwork, window: Window, arrays: Arrays, channels: Sequence[int] | None = None
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Maps a batch of windows to the network's outputs, or to these `channels` of them."""
+    keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
+    _, network = build_networks(settings, window)
+    weights.assign(network.weights, arrays, "The model")
+
+    def apply(batch: tf.Tensor) -> tf.Tensor:
+        outputs = network(batch, training=False)
+        return outputs if channels is None else tf.gather(outputs, channels, axis=-1)
+
+    signature = tf.TensorSpec(network.input.shape)
+    traced = tf.function(apply, autograph=False).get_concrete_function(signature)
+    return lambda batch: traced(tf.constant(batch)).numpy()

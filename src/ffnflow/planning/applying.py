@@ -1,86 +1,64 @@
-"""The jobs that apply a run's model to volumes: predicting masks, and segmenting in blocks."""
+"""The jobs that apply a run's model to a volume. Their number does not grow with the volume."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import Any
 
 from ffnflow import layout
-from ffnflow.planning import memory
+from ffnflow.artifacts.code import code_files
+from ffnflow.geometry import Blocks
 from ffnflow.planning.planned import PlannedJob
-from ffnflow.settings import jobs
-from ffnflow.settings.affinity import AffinityRun
+from ffnflow.planning.runs import PlannedRun
 from ffnflow.settings.config import Config
-from ffnflow.settings.dense import CustomDenseNetwork
-from ffnflow.settings.ffn import FfnRun
-from ffnflow.settings.mask import MaskRun
-from ffnflow.settings.networks import CustomNetwork
-from ffnflow.settings.runs import Run
-from ffnflow.settings.segmentation import BlockSettings, PredictionSettings
+from ffnflow.settings.jobs import ApplyJob
+from ffnflow.settings.segmentation import BlockSettings, ClassSettings
 from ffnflow.volumes.headers import Header
 
-_OF_TRUTH = ("labels", "offset", "ignore_ids", "weights", "foreground")
+_BYTES_AN_EDGE, _BYTES_TO_STITCH = 250, 32  # the second for each voxel of a block
 
 
-def _code(run: Run) -> str | None:
-    return run.model.network if isinstance(run.model, CustomNetwork | CustomDenseNetwork) else None
-
-
-def predictions(
-    name: str, run: MaskRun, config: Config, headers: Mapping[str, Header]
-) -> Iterator[PlannedJob]:
-    model = layout.RunFiles(name).model
-    assert run.segmentation, "resolve_run() gives it one"
-    given = run.segmentation.model_dump()
-    ranks = given.pop("ranks")
-    for row in config.applied_to(name):
-        settings, header = PredictionSettings.model_validate(given), headers[row.name]
-        if config.links(row).get("membrane", [None])[0] == name:
-            settings = settings.model_copy(update={"probabilities": True})
-        unused = [*_OF_TRUTH, "exclude", "membrane"]
-        if row.role != "predict":  # its scale is meant for the runs that learn from it
-            unused += ["mean", "stddev"]
-        job = jobs.PredictJob(
-            label=f"{name}/{row.name}",
-            model=model,
-            network=_code(run),
-            volume=header.row.source(*unused),
-            settings=settings,
-        )
-        data_bytes = memory.for_prediction(
-            run.model, run.model.window(settings.tile, settings.context)
-        )
-        yield PlannedJob(job, [model, *header.files("image")], ranks=ranks, data_bytes=data_bytes)
-
-
-def segmentation(
-    name: str, run: FfnRun | AffinityRun, config: Config, header: Header
-) -> Iterator[PlannedJob]:
-    """The number of jobs is the config's, however many blocks there are."""
-    shared, model = config.segmentation, layout.RunFiles(name).model
-    label = f"{name}/{header.row.name}"
-    settings = BlockSettings(**shared.model_dump(include=set(BlockSettings.model_fields)))
-    source = header.row.source(*_OF_TRUTH, *["membrane"] * (not run.model.membrane))
-    fields = {
-        "segmentation": label,
-        "model": model,
-        "network": _code(run),
-        "volume": source,
-        "settings": settings,
+def applying_jobs(run: PlannedRun, header: Header, config: Config) -> Iterator[PlannedJob]:
+    task, settings, card, box = run.task, run.task.run, run.card, header.image_box
+    unused = ["labels", "offset", "ignore_ids", "weights", "foreground"]
+    if not settings.model.membrane:
+        unused.append("membrane")
+    if header.row.role != "predict":  # its scale is meant for the runs that learn from it
+        unused += ["mean", "stddev"]
+    fields: dict[str, Any] = {
+        "result": f"{run.name}/{header.row.name}",
+        "network": settings.model.code,
     }
-    needs, inputs = memory.for_blocks(run, settings, header), header.files(*source.references)
-    steps: list[type[jobs.BlockJob]] = [jobs.NetworkBlockJob]
-    steps += [jobs.FragmentBlockJob] * (run.task == "affinity")
-    for step in steps:
+    if settings.labels_are_classes:
+        given, unused = settings.segmentation.model_dump(), [*unused, "exclude"]
+        ranks = given.pop("ranks")
+        given["probabilities"] |= config.links(header.row).get("membrane", [None])[0] == run.name
+        fields["tiles"] = ClassSettings(**given)
+        card, blocks = card.model_copy(update={"segmentation": fields["tiles"]}), Blocks.whole(box)
+    else:
+        ranks = config.segmentation.ranks
+        fields["blocks"] = config.segmentation.overridden_by(None, BlockSettings)
+        blocks = fields["blocks"].cut(box, settings.model, header.voxel_size or (1, 1, 1))
+    source, model = header.row.source(*unused), layout.RunFiles(run.name).model
+    inputs = [model, *header.files(*source.references), *code_files(settings.model.code)]
+    fields |= {"model": model, "volume": source, "inputs": inputs}
+
+    *shared_steps, last_step = task.applying_jobs
+    memory = task.bytes_to_apply(card, blocks, config.segmentation.batch_size)
+    count, before = config.segmentation.jobs, list[ApplyJob]()
+    for step, step_bytes in zip(shared_steps, memory, strict=False):
         shares = [
-            step.model_validate(fields | {"label": f"{label}/{k}", "share": (k, shared.jobs)})
-            for k in range(shared.jobs)
+            step(label=f"{fields['result']}/{k}", share=(k, count), **fields) for k in range(count)
         ]
-        for job in shares:
-            yield PlannedJob(job, [model, *inputs], ranks=shared.ranks, data_bytes=needs[job.rule])
-        inputs = [job.marker for job in shares]
-    stitch = jobs.StitchJob.model_validate(fields | {"label": label})
+        markers = [job.outputs[0] for job in before]
+        yield from (PlannedJob(job, markers, ranks=ranks, data_bytes=step_bytes) for job in shares)
+        before = shares
+    last = last_step(label=fields["result"], **fields)
     yield PlannedJob(
-        stitch,
-        [model, *inputs],
-        ranks=shared.ranks,
-        data_bytes=needs[stitch.rule],
-        chief_bytes=memory.for_graph(run, header),
+        last,
+        markers=[job.outputs[0] for job in before],
+        ranks=ranks,
+        data_bytes=_BYTES_TO_STITCH * blocks[0].voxels if shared_steps else memory[0],
+        chief_bytes=_BYTES_AN_EDGE * box.voxels // task.voxels_an_edge
+        if task.voxels_an_edge
+        else 0,
+        disk_bytes=task.bytes_stored(last) * box.voxels,
     )

@@ -4,10 +4,9 @@ import graphlib
 from collections.abc import Iterator
 
 from ffnflow import layout
-from ffnflow.artifacts.predictions import CLASSES, PROBABILITIES
+from ffnflow.artifacts.groups import CLASSES, PROBABILITIES
 from ffnflow.errors import UserError
 from ffnflow.settings.config import Config
-from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.volumes import VolumeRow
 
 
@@ -28,13 +27,13 @@ def check_order(config: Config) -> None:
         ) from None
 
 
-def with_prediction_paths(row: VolumeRow, config: Config, runs: dict[str, MaskRun]) -> VolumeRow:
+def with_prediction_paths(row: VolumeRow, config: Config) -> VolumeRow:
     """Replace each `runs.<run>` by the array that the workflow will write."""
     for key, (name, chosen) in config.links(row).items():
         where = f"Volume {row.name!r}: {key}"
-        if name not in runs:
+        if not (classes := config.class_count(name)):
             raise UserError(f"{where} names the run {name!r}, but only a mask run can supply it.")
-        if chosen is not None and chosen >= (classes := runs[name].model.classes):
+        if chosen is not None and chosen >= classes:
             raise UserError(f"{where} names class {chosen}, but {name!r} has 0 to {classes - 1}.")
         group = layout.prediction(f"{name}/{row.name}")
         change: dict[str, object] = {"path": f"{group}:{CLASSES}"}
@@ -49,7 +48,7 @@ def with_prediction_paths(row: VolumeRow, config: Config, runs: dict[str, MaskRu
 def warnings_about_sharing(config: Config) -> Iterator[str]:
     readers: dict[tuple[str, bool], str] = {}
     for name, run in config.runs.items():
-        readers |= {(row.name, run.task == "mask"): name for row in config.volumes_of(name)}
+        readers |= {(row.name, run.labels_are_classes): name for row in config.volumes_of(name)}
     if both := [volume for volume, as_classes in readers if (volume, not as_classes) in readers]:
         yield (
             f"The labels of {both[0]!r} are classes to run {readers[both[0], True]!r} and objects "

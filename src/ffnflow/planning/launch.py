@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ffnflow import layout
 from ffnflow.planning.planned import PlannedJob
+from ffnflow.settings.base import canonical_json
 
 # Ranks on one machine need no network, and MPICH would otherwise use every interface.
 LOOPBACK = ["HYDRA_IFACE=lo", "FI_TCP_IFACE=lo", "UCX_NET_DEVICES=lo"]
@@ -24,11 +25,13 @@ def script_call(
 ) -> tuple[list[str], list[str]]:
     """Shell lines to run first, and the words that follow the interpreter's name."""
     job, before = planned.job, []
-    argument = job.argument()
+    argument = canonical_json(job.changed())
     if len(argument) > _LONGEST_ARGUMENT:
         path = str(job.outcome.with_suffix(".job"))
         before, argument = [f"printf %s {shlex.quote(argument)} > {shlex.quote(path)}"], f"@{path}"
-    granted = [f"--ranks={planned.ranks}", f"--threads={threads}", *["--needs-gpu"] * needs_gpu]
+    granted = [f"--ranks={planned.ranks}", f"--threads={threads}"]
+    if needs_gpu:
+        granted.append("--needs-gpu")
     return before, [str(layout.shipped(f"workflow/scripts/{job.rule}.py")), *granted, argument]
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from ffnflow.artifacts.receipts import Receipt
 from ffnflow.errors import UserError
 from ffnflow.planning.launch import OneMachine, script_call
 from ffnflow.planning.planned import PlannedJob
@@ -128,7 +129,11 @@ class Cluster(OneMachine):
         return _Shape(nodes, math.ceil(planned.ranks / nodes), rule.cores, gpus)
 
     def allow_another_try(self, job: Job) -> bool:
-        return self.retries.allow_another(job, last_state(job))
+        """A job that SLURM has forgotten may well have succeeded. Another try then ends at once."""
+        is_done = job.completes_result and not job.force and not Receipt(job).objections()
+        return (is_done and last_state(job) == "unknown") or self.retries.allow_another(
+            job, last_state(job)
+        )
 
     def take_over(self, jobs: Iterable[Job], alone: bool) -> None:
         """End what a killed Snakemake left running. `alone`: a lock proves that it is gone."""

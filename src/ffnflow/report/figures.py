@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from ffnflow.report.results import DICE, F1, RUN_LENGTH, VOI, RunResult
+from ffnflow.report.results import RunResult
+from ffnflow.settings.runs import TaskName
+from ffnflow.tasks.task import RUN_LENGTH, VOI
 
 
 def _uri(png: io.BytesIO) -> str:
@@ -33,19 +35,10 @@ def panel(pixels: np.ndarray) -> str:
     return _uri(png)
 
 
-_CURVES = {
-    "ffn": {"patch_loss": "Patch loss", "f1": "F1 (p ≥ 0.9)", "f1_at_half": "F1 (p ≥ 0.5)"},
-    "mask": {"loss": "Loss", "mean_dice": "Mean Dice", "accuracy": "Accuracy"},
-    "affinity": {"loss": "Loss", "f1": "Boundary F1", "voi": "VOI (bits)"},
-}
-
-
 def learning_curves(runs: Sequence[RunResult]) -> str:
     """For runs of one task."""
     figure = Figure((10.5, 3.3), layout="constrained")
-    for axes, (key, title) in zip(
-        figure.subplots(1, 3), _CURVES[runs[0].task].items(), strict=True
-    ):
+    for axes, (key, title) in zip(figure.subplots(1, 3), runs[0].task.curves.items(), strict=True):
         lines = [_draw_run(axes, run, key, f"C{i % 10}") for i, run in enumerate(runs)]
         axes.set(title=title, xlabel="step", xlim=(0, max(axes.get_xlim()[1], 1)))
         axes.set_ylim(0, None if key.endswith(("loss", "voi")) else 1)
@@ -64,7 +57,7 @@ def _draw_run(axes: Axes, run: RunResult, key: str, colour: str) -> Line2D:
         axes.plot(during.step, during[key], "--", color=colour, linewidth=1)
     if tried := {row["step"]: row["scores"][key] for row in run.sweep if key in row["scores"]}:
         axes.plot(*zip(*tried.items(), strict=True), "o", color=colour, mfc="white", clip_on=False)
-        for kind in (F1, DICE, VOI):
+        for kind in (run.task.patch_score, VOI):
             if key.startswith(kind.key):
                 axes.axhline(run.sweep[0]["scores"][kind.baseline], color=colour, linestyle=":")
     return line
@@ -116,7 +109,7 @@ def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
 
 
 def _style(number: int, run: RunResult) -> dict[str, Any]:
-    marker = "o" if run.task == "ffn" else "s"
+    marker = "os^D"[get_args(TaskName).index(run.training.run.task)]
     return {"color": f"C{number % 10}", "marker": marker, "clip_on": False}
 
 
@@ -130,14 +123,12 @@ def _draw_recall(axes: Axes, runs: Sequence[RunResult], role: str) -> None:
 
 
 def class_balance(run: RunResult) -> str:
-    assert run.manifest and run.training.run.task != "affinity"
+    assert run.manifest
     available, drawn = run.manifest.available, run.manifest.drawn
-    meaning = {"sparse": "far from the mask (0) and near it (1)", "balanced": "class"}
-    xlabel = meaning.get(run.training.run.sampling.policy, "class (thin processes → thick ones)")
     figure = Figure((10.5, 2.4), layout="constrained")
     axes = figure.subplots()
     axes.bar(list(available), list(available.values()), label="voxels available")
     axes.plot(list(drawn), list(drawn.values()), "o", color="C1", label="centres drawn")
-    axes.set(yscale="log", xlabel=xlabel)
+    axes.set(yscale="log", xlabel=run.task.meaning_of_classes)
     figure.legend(loc="outside right upper", frameon=False)
     return _render(figure)

@@ -13,9 +13,10 @@ import yaml
 
 from ffnflow.metrics.overlays import colour
 from ffnflow.report import figures
-from ffnflow.report.results import DICE, F1, VOI, RunResult
+from ffnflow.report.results import RunResult
 from ffnflow.report.verdict import judge
 from ffnflow.settings.stages import ReportSettings
+from ffnflow.tasks.task import VOI
 
 _PACKAGES = ("ffnflow", "snakemake", "tensorflow", "keras", "horovod", "mpi4py", "mpich", "numpy")
 
@@ -55,7 +56,7 @@ def _galleries(run: RunResult, count: int) -> list[dict[str, Any]]:
         {"title": f"{title} {listing} on {role}", "style": style, "score": score, "entries": shown}
         for listing, style, score in (
             ("slices", "slices", VOI),
-            ("patches", run.task, DICE if run.task == "mask" else F1),
+            ("patches", run.training.run.task, run.task.patch_score),
         )
         if (entries := _pictured(run, role, listing))
         for title, shown in (("best", entries[:count]), ("worst", entries[::-1][:count]))
@@ -92,16 +93,16 @@ def render(
             sharing.setdefault(run.manifest.digest, []).append(run)
     by_task: dict[str, list[RunResult]] = {}
     for run in runs:
-        by_task.setdefault(run.task, []).append(run)
+        by_task.setdefault(run.training.run.task, []).append(run)
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ffnflow.report", "."),
+        loader=jinja2.PackageLoader("ffnflow", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
     environment.filters |= {"cell": _cell, "panel": figures.panel}
     environment.tests["given"] = pd.notna
-    return environment.get_template("report.html.jinja").render(
+    return environment.get_template("report/report.html.jinja").render(
         title=settings.title,
         runs=runs,
         verdicts={run.name: judge(run) for run in runs},

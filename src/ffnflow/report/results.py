@@ -2,28 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ffnflow import layout
 from ffnflow.artifacts.documents import Arrays, read_archive, read_json
 from ffnflow.artifacts.manifest import Manifest
 from ffnflow.artifacts.training import Training
-from ffnflow.metrics.classes import CLASS_SCORES, confusion_matrix
-
-
-class Headline(NamedTuple):
-    name: str
-    key: str
-    baseline: str | None  # the key of the trivial answer's score, unless that is always 0
-
-
-F1 = Headline("F1", "f1", "baseline_f1")
-DICE = Headline("Mean Dice", "mean_dice", "baseline_dice")
-VOI = Headline("VOI", "voi", "baseline_voi")
-RUN_LENGTH = Headline("Normalised run length", "normalised_run_length", None)
+from ffnflow.tasks.lookup import task_of
+from ffnflow.tasks.task import RUN_LENGTH, VOI, Headline, Task
 
 
 @dataclass(frozen=True)
@@ -55,8 +43,8 @@ class RunResult:
         )
 
     @property
-    def task(self) -> str:
-        return self.training.run.task
+    def task(self) -> Task[Any]:
+        return task_of(self.training.run)
 
     @property
     def main_role(self) -> str | None:
@@ -71,22 +59,7 @@ class RunResult:
     def headline(self) -> Headline:
         """What the run is judged by."""
         scores = self.scores(self.main_role or "")
-        return next((one for one in (VOI, RUN_LENGTH, DICE) if one.key in scores), F1)
-
-    def confusion(self, role: str) -> np.ndarray:
-        """For a mask run."""
-        run = self.training.run
-        assert run.task == "mask"
-        return confusion_matrix(self.roles[role]["counts"], run.model.classes)
-
-    def by_class(self, role: str) -> dict[str, list[float | None]]:
-        """For a mask run. None where a class is neither in the truth nor predicted."""
-        matrix, scores = self.confusion(role), self.scores(role)
-        seen = matrix.sum(axis=0) + matrix.sum(axis=1)
-        return {
-            name: [scores[f"{name}_{c}"] if seen[c] else None for c in range(len(matrix))]
-            for name in CLASS_SCORES
-        }
+        return next((one for one in (VOI, RUN_LENGTH) if one.key in scores), self.task.patch_score)
 
     def scores(self, role: str) -> dict[str, float]:
         return self.roles[role]["scores"] if role in self.roles else {}

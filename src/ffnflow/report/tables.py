@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import yaml
 
@@ -46,17 +45,17 @@ def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
 
 def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
     roles = [(run, role, result) for run in runs for role, result in run.roles.items()]
-    masks = [(run, role) for run, role, _ in roles if run.task == "mask"]
 
     def listed(key: str) -> Iterator[dict[str, Any]]:
         for run, role, result in roles:
-            yield from ({"run": run.name, "role": role, **row} for row in result.get(key, ()))
+            rows = (result | run.task.tables(result)).get(key, ())
+            yield from ({"run": run.name, "role": role, **row} for row in rows)
 
     return {
         "runs": _table(
             {
                 "run": run.name,
-                "task": run.task,
+                "task": run.training.run.task,
                 "network": run.training.run.model.network,
                 "parameters": run.training.parameters,
                 "steps": run.training.steps,
@@ -142,26 +141,9 @@ def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
             "run",
             "kind",
         ),
-        "class_scores": _table(
-            (row for run, role in masks for row in _class_rows(run, role)), "run", "class"
-        ),
-        "confusion": _table(
-            (
-                {"run": run.name, "role": role, "truth": t, "predicted": p, "voxels": voxels}
-                for run, role in masks
-                for (t, p), voxels in np.ndenumerate(run.confusion(role))
-            ),
-            "run",
-            "truth",
-        ),
+        "class_scores": _table(listed("class_scores"), "run", "class"),
+        "confusion": _table(listed("confusion"), "run", "truth"),
     }
-
-
-def _class_rows(run: RunResult, role: str) -> Iterator[dict[str, Any]]:
-    scores = run.by_class(role)
-    for c, voxels in enumerate(run.confusion(role).sum(axis=1).tolist()):
-        of_class = {name: values[c] for name, values in scores.items()}
-        yield {"run": run.name, "role": role, "class": c, "voxels": voxels, **of_class}
 
 
 def stage_table(labels: Mapping[str, Sequence[str]], runs: Sequence[RunResult]) -> pd.DataFrame:

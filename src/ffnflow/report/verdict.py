@@ -1,9 +1,11 @@
 """A plain answer to "how good is this run?"."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ffnflow.artifacts.segmentations import describe_filters
-from ffnflow.report.results import DICE, F1, RUN_LENGTH, VOI, RunResult
+from ffnflow.report.results import RunResult
+from ffnflow.tasks.task import F1, RUN_LENGTH, VOI
 
 _CLEAR_MARGIN = 0.1  # of the headline score over its baseline
 _CLEAR_VOI_SHARE = 0.5  # of the baseline's VOI
@@ -27,20 +29,11 @@ def judge(run: RunResult) -> Verdict:
     scores, counts, headline = run.scores(role), run.roles[role]["counts"], run.headline
     if run.segments and not counts["segments"]:
         advice = "Lower `segmentation.move_threshold` or `min_segment_size`, or train for longer."
-        causes = [describe_filters(counts), advice] if run.task == "ffn" else ["All is excluded."]
+        causes = [describe_filters(counts), advice] if "seeds" in counts else ["All is excluded."]
         return Verdict("bad", "The segmentation is empty", [*causes, *details])
     score, baseline = scores[headline.key], scores.get(headline.baseline or "", 0)
-    figures, *others = (
-        describe(run, role)
-        for kind, describe in (
-            (VOI, _segment_figures),
-            (RUN_LENGTH, _skeleton_figures),
-            (DICE, _mask_figures),
-            (F1, _ffn_figures),
-        )
-        if kind.key in scores
-    )
-    details = [*others, *[describe_filters(counts)] * ("seeds" in counts), *details]
+    figures, *others = _figures(run, role)
+    details = [*others, *details]
     gain, clear = score - baseline, _CLEAR_MARGIN
     if headline == VOI:  # lower is better, and the baseline is very poor
         gain, clear = -gain, _CLEAR_VOI_SHARE * baseline
@@ -58,25 +51,16 @@ def judge(run: RunResult) -> Verdict:
     return Verdict("bad", title, [figures, advice, *details])
 
 
-def _ffn_figures(run: RunResult, role: str) -> str:
-    scores = run.scores(role)
-    return (
-        f"On {role}, F1 is {scores['f1']:.2f}. Calling every voxel the object would score "
-        f"{scores['baseline_f1']:.2f}. Precision is {scores['precision']:.2f}, recall "
-        f"{scores['recall']:.2f}, and F1 at p ≥ 0.5 is {scores['f1_at_half']:.2f}."
-    )
-
-
-def _mask_figures(run: RunResult, role: str) -> str:
-    scores, voxels = run.scores(role), run.confusion(role).sum(axis=1)
-    each = [
-        f"{scores[f'dice_{c}']:.2f} for class {c}" if voxels[c] else f"unknown for absent class {c}"
-        for c in range(1, len(voxels))
-    ]
-    return (
-        f"On {role}, Dice is {', '.join(each)}. The mean is {scores['mean_dice']:.2f}, and finding "
-        f"each class everywhere would score {scores['baseline_dice']:.2f}."
-    )
+def _figures(run: RunResult, role: str) -> Iterator[str]:
+    result = run.roles[role]
+    if VOI.key in result["scores"]:
+        yield _segment_figures(run, role)
+    if RUN_LENGTH.key in result["scores"]:
+        yield _skeleton_figures(run, role)
+    if run.task.patch_score.key in result["scores"]:
+        yield run.task.describe_patches(role, result)
+    if "seeds" in result["counts"]:
+        yield describe_filters(result["counts"])
 
 
 def _segment_figures(run: RunResult, role: str) -> str:
@@ -88,7 +72,7 @@ def _segment_figures(run: RunResult, role: str) -> str:
         f"{scores['voi_merge']:.2f} of merges. One segment for all would score "
         f"{scores['baseline_voi']:.2f}, and 0 is perfect. The adapted Rand error is "
         f"{scores['adapted_rand_error']:.2f}, with {scores['coverage']:.0%} of voxels "
-        f"segmented{threshold}.{alone * bool(scores['sections_alone'])}"
+        f"segmented{threshold}.{alone if scores['sections_alone'] else ''}"
     )
 
 

@@ -1,5 +1,6 @@
 """Gives each rank its GPU and its threads. This has to precede TensorFlow's first operation."""
 
+import functools
 import logging
 import os
 import socket
@@ -11,7 +12,8 @@ import tensorflow as tf
 
 from ffnflow.errors import UserError
 from ffnflow.runtime.comm import Comm
-from ffnflow.runtime.team import Team
+from ffnflow.runtime.machine import Machine
+from ffnflow.runtime.team import Team, form_team
 from ffnflow.settings.training import BackendSettings
 
 log = logging.getLogger(__name__)
@@ -70,29 +72,37 @@ def _grant() -> str | None:
     return None
 
 
-def claim_device(team: Team, settings: BackendSettings, threads: int, needs_gpu: bool) -> str:
+def claim_device(team: Team, settings: BackendSettings, machine: Machine) -> str:
     """Returns what the rank computes on, for the records."""
     comm, gpus = team.peers, tf.config.list_physical_devices("GPU")
     if team.serves:
-        gpus, needs_gpu = [], False
+        gpus = []
         tf.config.set_visible_devices([], "GPU")
     views = comm.allgather((socket.gethostname(), visible_gpus(len(gpus))))
     for rank, grant in enumerate(comm.gather(_grant())):
         if grant:
             log.info(f"Rank {rank}: {grant}")
-    if needs_gpu and (blind := sorted({machine for machine, seen in views if not seen})):
+    blind = sorted({host for host, seen in views if not seen})
+    if blind and machine.needs_gpu and not team.serves:
         raise UserError(
             f"This job was given a GPU, but TensorFlow sees none on {', '.join(blind)}. Install "
             "the `gpu` extra (TF_CPP_MIN_LOG_LEVEL=0 shows what TensorFlow misses), or set "
             "`allow_cpu: true` in the config."
         )
     index = assign_gpus(views)[comm.rank]
-    threads = settings.intra_threads or threads
+    threads = settings.intra_threads or machine.threads
     tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(settings.inter_threads or int(not gpus))
+    tf.config.threading.set_inter_op_parallelism_threads(
+        settings.inter_threads or (0 if gpus else 1)
+    )
     if index is None:
         _keep_to_own_cores(team.world, threads)
-        return f"CPU, {threads} thread{'s' * (threads > 1)}"
+        return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"
     tf.config.set_visible_devices(gpus[index], "GPU")
     tf.config.experimental.set_memory_growth(gpus[index], True)
     return tf.config.experimental.get_device_details(gpus[index]).get("device_name", "GPU")
+
+
+@functools.cache
+def claim_device_to_infer(machine: Machine) -> None:
+    claim_device(form_team(machine.comm, 0), BackendSettings(), machine)

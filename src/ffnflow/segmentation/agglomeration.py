@@ -12,13 +12,6 @@ from ffnflow.artifacts.segmentations import Edges, FragmentGraph, Merges
 from ffnflow.geometry import Box, Vec3, negate
 
 
-def agglomerate(
-    fragments: np.ndarray, nearest: np.ndarray, offsets: Sequence[Vec3]
-) -> FragmentGraph:
-    edges = contacts(fragments, nearest, offsets)
-    return FragmentGraph(fragments, *edges, *merge_by_mean(edges))
-
-
 def graph_of_pairs(
     fragments: np.ndarray, pairs: np.ndarray, scores: np.ndarray, positions: np.ndarray
 ) -> FragmentGraph:

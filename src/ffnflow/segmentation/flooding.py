@@ -5,9 +5,8 @@ free, and BLOCKED where it is excluded or padding.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import fastremap
 import numpy as np
@@ -36,12 +35,6 @@ class Growth:
     deleted: int  # voxels that fell from above 0.8 to below 0.5
 
 
-class Flooded(NamedTuple):
-    owners: np.ndarray
-    origins: list[Vec3]  # the seed of each segment, by id − 1
-    tally: Counts
-
-
 class Flood:
     def __init__(
         self,
@@ -57,30 +50,29 @@ class Flood:
         self._move = float(logit(settings.move_threshold or thresholds.move_threshold))
         self._canvas = np.full(self.box.shape, np.nan, np.float32)  # NaN is untouched
 
-    def fill(self, seeds: Iterable[Vec3], blocked: np.ndarray) -> Flooded:
-        """The FOV must fit at every seed."""
-        owners = np.where(blocked, np.int32(BLOCKED), np.int32(0))
-        origins: list[Vec3] = []
-        tally, (z, y, x) = Counts(), self.settings.min_boundary_dist
-        keep_clear = z * (self.geometry.fov[0] > 1), y, x  # a 2-D network sees separate images
-        for seed in seeds:
-            tally["seeds"] += 1
-            near = Box.around(seed, (1, 1, 1)).grow(keep_clear) & self.box
-            if owners[seed] == BLOCKED:
-                tally["seeds_excluded"] += 1
-            elif owners[near.slices].max() > 0:
-                tally["seeds_taken"] += 1
+    def try_seed(self, seed: Vec3, owners: np.ndarray, segment: int, tally: Counts) -> bool:
+        """Whether an object grows from the seed. If so, it gets the id `segment` in `owners`."""
+        z, y, x = self.settings.min_boundary_dist
+        is_flat = self.geometry.fov[0] == 1  # such a network sees separate images
+        near = Box.around(seed, (1, 1, 1)).grow((0 if is_flat else z, y, x)) & self.box
+        dropped = None
+        if owners[seed] == BLOCKED:
+            dropped = "seeds_excluded"
+        elif owners[near.slices].max() > 0:
+            dropped = "seeds_taken"
+        else:
+            growth = self.grow(seed, owners, self.box)
+            tally["passes"] += growth.passes
+            if not growth.keeps_seed:
+                dropped = "seeds_lost"
+            elif growth.mask.sum() < max(self.settings.min_segment_size, 1):
+                dropped = "seeds_too_small"
             else:
-                growth = self.grow(seed, owners, self.box)
-                tally["passes"] += growth.passes
-                if not growth.keeps_seed:
-                    tally["seeds_lost"] += 1
-                elif growth.mask.sum() < max(self.settings.min_segment_size, 1):
-                    tally["seeds_too_small"] += 1
-                else:
-                    origins.append(seed)
-                    owners[growth.box.slices][growth.mask] = len(origins)
-        return Flooded(owners, origins, tally)
+                owners[growth.box.slices][growth.mask] = segment
+        tally["seeds"] += 1
+        if dropped:
+            tally[dropped] += 1
+        return not dropped
 
     def grow(self, seed: Vec3, owners: np.ndarray, bounds: Box) -> Growth:
         """The FOV stays inside `bounds`, and its centre on free voxels."""

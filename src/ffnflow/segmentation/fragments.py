@@ -42,7 +42,8 @@ def mutex_segments(
     """The `nearest` offsets attract by their affinity, and longer ones repel by 1 − theirs."""
     fits = [i for i, o in enumerate(offsets) if (np.abs(o) < affinities.shape[:3]).all()]
     used = [i for i in fits if i in nearest or sum(map(abs, offsets[i])) > 1]
-    weights = np.stack([affinities[..., i].astype(np.float64) - (i not in nearest) for i in used])
+    weights = np.stack([affinities[..., i].astype(np.float64) for i in used])
+    weights[[i not in nearest for i in used]] -= 1
     # Where the stride skips a repulsion, weak attractions would join objects across their boundary.
     weights[(weights > 0) & (weights < 0.5)] = 0
     strides = [(1, 1, 1) if i in nearest else _REPULSION_STRIDE for i in used]
@@ -59,7 +60,8 @@ def find_fragments(
     """uint32 ids from 1. `seeds` take the place of the maxima of the distance to a boundary."""
     mean = (nearest[..., -2:] if per_section else nearest).mean(axis=-1)  # y and x come last
     fragments, count = np.empty(mean.shape, np.uint32), 0
-    spacing = np.array(voxel_size[per_section:]) / min(voxel_size[per_section:])
+    sizes = voxel_size[1:] if per_section else voxel_size
+    spacing = np.array(sizes) / min(sizes)
     span = 2 * np.maximum(np.round(seed_radius / spacing), 1).astype(int) + 1
     for part in range(len(mean)) if per_section else [slice(None)]:
         inside = mean[part] > 0.5

@@ -36,9 +36,10 @@ def cut_watershed(
     """Likewise, with the affinities across the far faces. Each offset follows one axis."""
     piece, _ = _cut(fragments, core)
     for channel, offset in enumerate(offsets):
-        if f"far{(axis := int(np.argmax(np.abs(offset))))}/ids" in piece:
+        axis = int(np.argmax(np.abs(offset)))
+        if f"far{axis}/ids" in piece:
             layers = nearest[..., channel][_face(core, axis, far=True).slices]
-            piece[f"far{axis}/affinities"] = layers.take([int(offset[axis] < 0)], axis)
+            piece[f"far{axis}/affinities"] = layers.take([1 if offset[axis] < 0 else 0], axis)
     edges = contacts(piece["fragments"], nearest[core.slices], offsets)
     return piece | prefixed("graph", edges._asdict())
 

@@ -1,6 +1,5 @@
 """The settings of a run with `task: affinity`."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -91,11 +90,3 @@ class AffinityRun(RunSettings):
         steps, window = self.loss.grow_boundary, self.model.training_window
         context = add(self.model.reach, (0 if self.model.is_flat else steps, steps, steps))
         return AffinityGeometry(window, context, self.augment.permute is not None)
-
-    def problems(self) -> Iterator[str]:
-        model = self.model
-        yield from model.problems()
-        if self.coordinates:
-            yield "coordinates: an affinity run draws its own places. Leave the key out."
-        if self.segmentation:
-            yield from model.problems_with(self.segmentation)

@@ -19,6 +19,7 @@ from ffnflow.errors import suggest
 from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections, vec3
 from ffnflow.settings.base import OddSize, Point, Settings, Size
 from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork, DenseNetwork
+from ffnflow.settings.networks import tagged_by_network
 from ffnflow.settings.segmentation import AgglomerationSettings
 from ffnflow.settings.unets import UNetLayout
 
@@ -108,10 +109,6 @@ class AffinityNetwork(DenseNetwork):
     def usual_overlap(self, voxel_size: VoxelSize) -> Vec3:
         return vec3(math.ceil(16 * min(voxel_size) / size) for size in voxel_size)
 
-    def bytes_to_segment(self, settings: AgglomerationSettings) -> int:
-        """For each voxel."""
-        return 100 + (30 * self.outputs + 100) * (settings.method == "mutex")
-
     def problems_with(self, settings: AgglomerationSettings) -> Iterator[str]:
         lengths = [sum(map(abs, offset)) for offset in self.offsets]
         suits_mutex = max(lengths, default=0) > 1 and all(lengths[i] == 1 for i in self.shortest)
@@ -188,16 +185,11 @@ class CustomAffinityNetwork(AffinityNetwork, CustomDenseNetwork):
     """Your own network. It has `fov`, `label_size`, `neighborhood` and `foreground`, and these."""
 
 
-def _kind(value: Any) -> str:
-    given = value.get("network") if isinstance(value, dict) else getattr(value, "network", None)
-    name = str(given or "unet")
-    if name != "unet" and "." not in name and ":" not in name:
-        raise ValueError(f"unknown network {name!r}. Use unet, or give module:function")
-    return "<unet>" if name == "unet" else "<custom>"
+_tag = tagged_by_network("unet", {"unet": "<unet>"})
 
 
 AnyAffinityNetwork = Annotated[
     Annotated[AffinityUNet, Tag("<unet>")] | Annotated[CustomAffinityNetwork, Tag("<custom>")],
-    Discriminator(_kind),
-    BeforeValidator(lambda value: _kind(value) and value),
+    Discriminator(_tag),
+    BeforeValidator(lambda value: _tag(value) and value),
 ]

@@ -58,11 +58,7 @@ class Settings(BaseModel):
         raise ValidationError.from_exception_data(cls.__name__, details)
 
     def changed(self, exclude: Any = None) -> dict[str, Any]:
-        """The values that differ from their defaults.
-
-        Reruns and checkpoint folders depend on these alone, so a release can add a setting
-        without retraining anyone's models.
-        """
+        """The values that differ from their defaults."""
         values = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
         return _without_empty_sections(self, values)
 
@@ -158,5 +154,7 @@ def explained(source: str) -> Iterator[None]:
             # Tags of unions are written <tag>, and are no part of what the user typed.
             keys = [key for key in problem["loc"] if not str(key).startswith(("<", "[key]"))]
             where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
-            lines.append(f"{where.lstrip('.')}: " * bool(where) + _describe(problem))
+            lines.append(
+                f"{where.lstrip('.')}: {_describe(problem)}" if where else _describe(problem)
+            )
         raise UserError(f"{source}: " + "\n  ".join(lines)) from None

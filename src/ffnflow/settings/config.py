@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from ffnflow.errors import suggest
+from ffnflow.settings import limits
 from ffnflow.settings.base import Name, Settings, explained
 from ffnflow.settings.runs import AnyRun
 from ffnflow.settings.segmentation import FloodTrials, SegmentationSettings
@@ -23,7 +25,10 @@ from ffnflow.settings.volumes import Role, VolumeRow
 
 def _rows(volumes: Any) -> Any:
     """`volumes` holds rows, or the path of a table of them."""
-    return read_rows(Path(volumes).expanduser()) if isinstance(volumes, str) else volumes
+    rows = read_rows(Path(volumes).expanduser()) if isinstance(volumes, str) else volumes
+    if isinstance(rows, list) and len(rows) > limits.VOLUMES:
+        raise ValueError(f"found {len(rows):,} volumes; list at most {limits.VOLUMES:,}")
+    return rows
 
 
 class Config(Settings):
@@ -43,48 +48,52 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _names_fit_together(self) -> Self:
+        if problem := next(self._problems(), None):
+            raise ValueError(problem)
+        return self
+
+    def _problems(self) -> Iterator[str]:
         names = Counter(volume.name for volume in self.volumes)
         if repeated := [name for name, count in names.items() if count > 1]:
-            raise ValueError(f"volumes: the name {repeated[0]!r} is used twice; give each its own")
+            yield (f"volumes: the name {repeated[0]!r} is used twice; give each its own")
         labelled = {volume.name for volume in self.volumes if volume.role != "predict"}
         for name, run in self.runs.items():
             for volume in set(run.sampling.volumes or ()) - labelled:
                 advice = suggest(volume, labelled)
-                raise ValueError(f"runs.{name}.sampling.volumes: no labelled {volume!r}. {advice}")
+                yield (f"runs.{name}.sampling.volumes: no labelled {volume!r}. {advice}")
             training = [row.name for row in self.volumes_of(name) if row.role == "train"]
             for volume in set(getattr(run.sampling, "probabilities", ())) - set(training):
                 advice = suggest(volume, training)
-                raise ValueError(f"runs.{name}.sampling.probabilities: no {volume!r}. {advice}")
+                yield (f"runs.{name}.sampling.probabilities: no {volume!r}. {advice}")
             roles = {row.role for row in self.volumes_of(name)}
             if run.steps and "train" not in roles:
-                raise ValueError(
+                yield (
                     f"runs.{name}: of its volumes, none has `role: train`, so there is nothing to "
                     "learn from"
                 )
             dense = {row.role for row in self.volumes_of(name) if row.labels}
             if run.records.validation_steps and "validation" not in dense:
-                raise ValueError(
+                yield (
                     f"runs.{name}.records.validation_steps needs a validation volume with labels"
                 )
             if len(self.flooding(name).candidates) > 1 and "validation" not in roles:
-                raise ValueError(f"runs.{name}: segmentation.candidates need a validation volume")
-        segmenting = [name for name, run in self.runs.items() if run.task != "mask"]
+                yield (f"runs.{name}: segmentation.candidates need a validation volume")
+        segmenting = [name for name, run in self.runs.items() if not run.labels_are_classes]
         for name in set(self.segmentation.runs) - set(segmenting):
             advice = suggest(name, segmenting)
-            raise ValueError(f"segmentation.runs: no FFN or affinity run {name!r}. {advice}")
+            yield (f"segmentation.runs: no FFN or affinity run {name!r}. {advice}")
         if self.segmentation.runs and not self.with_role("predict"):
-            raise ValueError("segmentation.runs: add a volume with `role: predict` to segment")
+            yield ("segmentation.runs: add a volume with `role: predict` to segment")
         users = [name for name in self.runs if self.segments(name)]
         if (traced := next((row for row in self.volumes if row.skeletons), None)) and not users:
-            raise ValueError(
+            yield (
                 f"volumes: {traced.name!r} has skeletons, but no run makes a segmentation to score "
                 "with them. For an FFN, add `segmentation: {evaluate: true}`"
             )
         for key in ("ids", "exclusion_spheres"):
             for name in getattr(self.partitions, key).keys() - labelled:
                 advice = suggest(name, labelled)
-                raise ValueError(f"partitions.{key}: no labelled volume {name!r}. {advice}")
-        return self
+                yield (f"partitions.{key}: no labelled volume {name!r}. {advice}")
 
     def with_role(self, *roles: Role) -> list[VolumeRow]:
         """Sorted by name, so that the order of the rows changes no result."""
@@ -109,8 +118,8 @@ class Config(Settings):
             rows = [row for row in rows if row.labels]
         if run.sampling.volumes:
             return [row for row in rows if row.name in run.sampling.volumes]
-        of_classes = run.task == "mask"
-        others = [other for other in self.runs.values() if (other.task == "mask") != of_classes]
+        of_classes = run.labels_are_classes
+        others = [other for other in self.runs.values() if other.labels_are_classes != of_classes]
         claimed = {volume for other in others for volume in other.sampling.volumes or ()}
         if of_classes:  # it would wait for its own prediction
             claimed |= {row.name for row in self.chained_to(name)}
@@ -118,10 +127,15 @@ class Config(Settings):
 
     def applied_to(self, name: str) -> list[VolumeRow]:
         """The volumes that a run's model predicts, or segments in blocks."""
-        if self.runs[name].task == "mask":
+        if self.runs[name].labels_are_classes:
             rows = [*self.with_role("predict"), *self.chained_to(name)]
             return list({row.name: row for row in rows}.values())
         return self.with_role("predict") if name in self.segmentation.runs else []
+
+    def class_count(self, name: str) -> int:
+        """Of the run's predictions. 0 if it makes none."""
+        run = self.runs[name]
+        return run.model.classes if run.task == "mask" else 0
 
     def links(self, row: VolumeRow) -> dict[str, tuple[str, int | None]]:
         """For each key of the row that says `runs.<run>[<class>]`, the run and the class."""

@@ -1,5 +1,6 @@
 """Networks that map an image to outputs for each voxel, and the sizes that follow from them."""
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import ClassVar, Self
@@ -7,13 +8,14 @@ from typing import ClassVar, Self
 from pydantic import JsonValue
 
 from ffnflow.geometry import Vec3, Window, round_up, vec3
-from ffnflow.settings.base import Settings, Size, WindowSize
-from ffnflow.settings.networks import ImportPath
+from ffnflow.settings.base import Size, WindowSize
+from ffnflow.settings.networks import ImportPath, NetworkSettings
 from ffnflow.settings.segmentation import TileSettings
+from ffnflow.settings.training import RunSettings
 from ffnflow.settings.unets import UNetLayout
 
 
-class DenseNetwork(Settings):
+class DenseNetwork(NetworkSettings):
     adjustable: ClassVar[set[str]] = {"fov", "label_size"}  # these may change, and the weights stay
     membrane: ClassVar[bool] = False
 
@@ -47,6 +49,25 @@ class DenseNetwork(Settings):
         least = (1, 256, 256) if window.output[0] == 1 else (1, 64, 64)
         return vec3(map(max, window.output, least))
 
+    @property
+    def weight_count(self) -> int:
+        """0 if only building the network could tell."""
+        return 0
+
+    def bytes_to_predict(self, window: Window) -> int:
+        maps = self._widest * math.prod(window.input)
+        outputs = 3 * self.outputs * math.prod(window.output)
+        return 4 * (maps + outputs) * window.batch_size + 20 * self.weight_count
+
+    def bytes_to_train(self, run: RunSettings, scored: Window) -> int:
+        """Weights, gradient and Adam's two moments, twice over to save and send them; examples."""
+        window, batches = self.training_window, run.backend.prefetch + 2
+        image, truth = 4 * math.prod(window.input), 5 * self.outputs * math.prod(window.output)
+        loading = (10 * image + 3 * truth) * run.backend.loaders  # a deformation's map, and copies
+        waiting = (image + truth) * run.batch_size * batches
+        validation = self.bytes_to_predict(scored) if run.records.validation_steps else 0
+        return 32 * self.weight_count + loading + waiting + validation
+
     def resolved(self) -> Self:
         """Fill in the sizes that the config leaves to be derived."""
         fov = self.fov or self._usual_fov()
@@ -59,6 +80,11 @@ class DenseNetwork(Settings):
                 f"model.label_size: found {list(window.output)}, but a fov of {list(window.input)} "
                 f"gives at most {list(most)}."
             )
+
+    @property
+    def _widest(self) -> int:
+        """The channels that are held at full size."""
+        return 64
 
     def _usual_fov(self) -> Vec3:
         return 32, 32, 32
@@ -84,6 +110,15 @@ class AnyUNet(DenseNetwork):
     @property
     def layout(self) -> UNetLayout:
         return self._given_layout().fitted_to(self.fov) if self.fov else self._given_layout()
+
+    @property
+    def weight_count(self) -> int:
+        return self.layout.weights()
+
+    @property
+    def _widest(self) -> int:
+        """At the finest level, the skip, the upsampled map and their copies are all held."""
+        return 3 * (self.layout.encoder[0][-1] + sum(self.layout.up[:1]))
 
     def window(self, tile: Vec3 | None = None, context: Vec3 | None = None) -> Window:
         """Input and output grow by whole strides, so every tile is pooled on the same grid."""

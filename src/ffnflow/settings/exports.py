@@ -4,12 +4,14 @@ from typing import Literal
 
 from ffnflow.settings.base import Ids, Nanometres, Settings, Share
 
-FORMATS = ("ome-zarr", "precomputed", "webknossos")
-
 
 class ExportSettings(Settings):
     format: Literal["ome-zarr", "precomputed", "webknossos"] = "ome-zarr"
+    """ome-zarr (the default), precomputed, or webknossos for an agglomerate file."""
     kind: Literal["image", "labels"] | None = None
+    """image or labels. Default: labels for integers of over 16 bits."""
     threshold: Share | None = None
+    """Default: the segmentation's own."""
     meshes: Ids | None = None  # none listed stands for all
     voxel_size: Nanometres | None = None
+    """Z,Y,X in nm. Default: the volume's own."""

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from ffnflow import layout
 from ffnflow.geometry import Vec3
-from ffnflow.settings.base import Settings, canonical_json
+from ffnflow.settings.base import Settings
 from ffnflow.settings.mask import SparseDraw
 from ffnflow.settings.runs import AnyRun
-from ffnflow.settings.segmentation import BlockSettings, PredictionSettings
+from ffnflow.settings.segmentation import BlockSettings, ClassSettings
 from ffnflow.settings.stages import CoordinateRules, PartitionRules, ReportSettings, Sphere
 from ffnflow.settings.volumes import SkeletonSource, VolumeSource
 
@@ -19,30 +19,39 @@ class Job(Settings):
     uses_mpi: ClassVar[bool] = False
     uses_tensorflow: ClassVar[bool] = False
     saves_on_signal: ClassVar[bool] = False
-    # Raise this when the stage's results or defaults change. Snakemake does not watch our code.
-    revision: ClassVar[int] = 1
-    # Fields that reach the stage, but whose change reruns nothing.
-    untracked: ClassVar[dict[str, Any]] = {}
+    # False for the jobs that only prepare a result. They share the receipt of the last one.
+    completes_result: ClassVar[bool] = True
+    revision: ClassVar[int] = 1  # raise it when the same settings and inputs give another result
+    untracked: ClassVar[dict[str, Any]] = {}  # fields that do not decide the result
 
     label: str  # tells the rule's jobs apart, in the names of logs
+    inputs: list[Path] = []  # the files and folders that it reads
+    force: bool = False  # make the result again, even if it is current
+
+    @property
+    def outputs(self) -> list[Path]:
+        """As its rule declares them."""
+        raise NotImplementedError
 
     @property
     def outcome(self) -> Path:
         return layout.outcome(self.rule, self.label)
 
+    @property
+    def receipt(self) -> Path:
+        return layout.receipt(self.rule, self.label)
+
     def saved_work(self) -> Iterable[Path]:
         """Files that another try would go on from."""
         return ()
 
-    def argument(self) -> str:
-        return canonical_json(self.changed())
-
-    def fingerprint(self) -> str:
-        return canonical_json({"revision": self.revision, **self.changed(self.untracked)})
-
 
 class ExampleJob(Job):
     rule = "make_example"
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.example(self.label)]
 
 
 class StagingJob(Job):
@@ -52,11 +61,19 @@ class StagingJob(Job):
     box: str  # the part of those that have the image's shape
     image_shape: Vec3
 
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.staged(self.label)]
+
 
 class StatisticsJob(Job):
     rule = "measure_volume"
 
     volume: VolumeSource
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.statistics(self.label)]
 
 
 class PartitionJob(Job):
@@ -64,12 +81,22 @@ class PartitionJob(Job):
 
     volume: VolumeSource
     radius: Vec3
+    # Voxels are classed by the thickness of their object:
     rules: PartitionRules = PartitionRules()
     ids: tuple[int, ...] | None = None
     spheres: tuple[Sphere, ...] = ()
-    # For a mask run: keep each voxel's label, or with `sparse` whether one above 0 is in `radius`.
+    # Or they keep their label, or with `sparse` whether one above 0 is within `radius`:
     classes: int | None = None
     sparse: bool = False
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.partitions(self.label)]
+
+    @property
+    def border(self) -> Vec3:
+        """The rim of the labels that gets no class."""
+        return (0, 0, 0) if self.classes else self.radius
 
 
 class CoordinateJob(Job):
@@ -81,47 +108,64 @@ class CoordinateJob(Job):
     sparse: SparseDraw | None = None
     seed: int
 
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.manifest(self.label)]
 
-class HeldOutJob(Job):
+
+class RunJob(Job):
+    """Its label is the name of a run."""
+
+    @property
+    def files(self) -> layout.RunFiles:
+        return layout.RunFiles(self.label)
+
+
+class HeldOutJob(RunJob):
     rule = "choose_held_out"
 
-    # An FFN's centres come from partitions, by role and volume, and keep a margin.
+    # Centres come from partitions, by role and volume, and keep a margin:
     partitions: dict[str, dict[str, Path]] = {}
     margin: Vec3 = (0, 0, 0)
-    # Those of a U-Net are the middles of tiles.
+    # Or they are the middles of tiles:
     volumes: dict[str, list[VolumeSource]] = {}
     tile: Vec3 | None = None
     needs_objects: bool = False
     patches: int
     seed: int
 
-
-class TrainJob(Job):
-    rule = "train_model"
-    uses_mpi = uses_tensorflow = saves_on_signal = True
-    untracked = {"run": {"records", "segmentation"}}
-
-    run: AnyRun
-    volumes: list[str]
-    manifest: Path | None = None  # an affinity run has no coordinates
-    initial_model: Path | None = None
-    seed: int
-
-    def saved_work(self) -> Iterable[Path]:
-        return layout.RunFiles(self.label).checkpoints.glob("*/step-*.npz")
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.files.held_out]
 
 
-class AdoptJob(Job):
+class AdoptJob(RunJob):
     rule = "adopt_model"
     untracked = {"run": {"records", "segmentation"}}
 
     run: AnyRun
-    model: Path
+    initial_model: Path | None = None
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.files.training, self.files.curve]
 
 
-class EvaluateJob(Job):
+class TrainJob(AdoptJob):
+    rule = "train_model"
+    uses_mpi = uses_tensorflow = saves_on_signal = True
+
+    volumes: list[str]
+    manifest: Path | None = None  # a task may draw its own places
+    seed: int
+
+    def saved_work(self) -> Iterable[Path]:
+        return self.files.checkpoints.glob("*/step-*.npz")
+
+
+class EvaluateJob(RunJob):
     rule = "evaluate_model"
-    uses_tensorflow = True
+    uses_tensorflow = saves_on_signal = True
     untracked = {"run": {"records"}}
 
     run: AnyRun  # from the config, which alone may name code to import
@@ -134,65 +178,79 @@ class EvaluateJob(Job):
     choose_by: str = "voi"
     initial_model: Path | None = None  # for a threshold to fall back on
 
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.files.model, self.files.evaluation, self.files.pictures]
+
     def saved_work(self) -> Iterable[Path]:
-        return layout.RunFiles(self.label).fragments.glob("*.h5")
+        journals = self.files.fragments.glob(f"*/*/{layout.WORK}/*/{layout.journal('*')}")
+        return [*self.files.fragments.glob("*.h5"), *journals]
 
 
-class PredictJob(Job):
-    rule = "predict_volume"
-    uses_mpi = uses_tensorflow = saves_on_signal = True
+class ApplyJob(Job):
+    """Applies a model to a volume, or does a share of one step of that."""
 
+    uses_mpi = saves_on_signal = True
+    untracked = {"share": True, "blocks": {"batch_size"}}
+
+    result: str  # `<run>/<volume>`
     model: Path
     network: str | None = None  # code that the config allows the model to import
     volume: VolumeSource
-    settings: PredictionSettings = PredictionSettings()
-
-    def saved_work(self) -> Iterable[Path]:
-        folder = layout.unfinished(layout.prediction(self.label).resolve())
-        return folder.glob(f"*/journals/tiles/{layout.JOURNALS}")
-
-
-class BlockJob(Job):
-    uses_mpi = saves_on_signal = True
-    untracked = {"settings": {"batch_size"}}
-    journals: ClassVar[tuple[str, ...]]
-
-    segmentation: str  # `<run>/<volume>`
-    model: Path
-    network: str | None = None
-    volume: VolumeSource
-    settings: BlockSettings = BlockSettings()
-    share: tuple[int, int] = (0, 1)  # (k, K) stands for the blocks k, k + K, …
+    tiles: ClassSettings | None = None  # in place of the model's own `segmentation`
+    blocks: BlockSettings | None = None
+    share: tuple[int, int] = (0, 1)  # (k, K) stands for the parts k, k + K, …
 
     @property
-    def marker(self) -> Path:
-        """The declared output. Snakemake would delete the real ones before a retry."""
-        return layout.job_marker(self.rule, self.label)
+    def path(self) -> Path:
+        return layout.segmentation(self.result)
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.job_marker(self.rule, self.label)]
+
+    @property
+    def receipt(self) -> Path:
+        return layout.receipt(StitchJob.rule, self.result)
 
     def saved_work(self) -> Iterable[Path]:
-        folder = layout.unfinished(layout.segmentation(self.segmentation).resolve())
-        own = layout.JOURNALS.replace("*", f"{self.share[0]}-*")  # the other jobs' is no progress
-        return [file for place in self.journals for file in folder.glob(f"*/{place}/{own}")]
+        own = layout.journal(f"{self.share[0]}-*")  # that of the other jobs is no progress
+        return layout.unfinished(self.path.resolve()).glob(f"*/{layout.WORK}/**/{own}")
 
 
-class NetworkBlockJob(BlockJob):
-    rule = "segment_blocks"
-    journals = ("journals/network",)
+class PredictJob(ApplyJob):
+    rule = "predict_volume"
     uses_tensorflow = True
 
-
-class FragmentBlockJob(BlockJob):
-    rule = "fragment_blocks"
-    journals = ("journals/watershed",)
-
-
-class StitchJob(BlockJob):
-    rule = "stitch_blocks"
-    journals = ("journals/graph", "journals/fragments", "labels-*")
+    @property
+    def path(self) -> Path:
+        return layout.prediction(self.result)
 
     @property
-    def marker(self) -> Path:
-        return layout.segmentation_marker(self.label)
+    def outputs(self) -> list[Path]:
+        return [self.path]
+
+    @property
+    def receipt(self) -> Path:
+        return layout.receipt(self.rule, self.result)
+
+
+class NetworkBlockJob(ApplyJob):
+    rule = "segment_blocks"
+    uses_tensorflow, completes_result = True, False
+
+
+class FragmentBlockJob(ApplyJob):
+    rule = "fragment_blocks"
+    completes_result = False
+
+
+class StitchJob(ApplyJob):
+    rule = "stitch_blocks"
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.segmentation_marker(self.result)]
 
 
 class ProbeJob(Job):
@@ -211,3 +269,7 @@ class ReportJob(Job):
     volumes: dict[str, list[str]]  # by run
     sections: dict[str, Any]  # the top-level settings that no output records
     labels: dict[str, list[str]]  # of the jobs of some rules, to find their time and memory
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [layout.REPORT, layout.SUMMARY, layout.TABLES]

@@ -1,6 +1,5 @@
 """The settings of a run with `task: mask`."""
 
-from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, model_validator
@@ -68,6 +67,7 @@ class MaskAugment(Augment):
 class MaskRun(RunSettings):
     # A volume to predict is too large to measure, so all volumes share the model's scale.
     has_one_scale: ClassVar[bool] = True
+    labels_are_classes: ClassVar[bool] = True
 
     task: Literal["mask"]
     """A class for each voxel."""
@@ -89,11 +89,3 @@ class MaskRun(RunSettings):
 
     def resolved(self) -> Self:
         return self.model_copy(update={"model": self.model.resolved()})
-
-    def problems(self) -> Iterator[str]:
-        yield from self.model.problems()
-        weights, classes = self.loss.class_weights, self.model.classes
-        if weights is not None and len(weights) != classes:
-            yield f"loss.class_weights: found {list(weights)}; give {classes}, one a class."
-        if self.loss_name == "softmax" and self.model.num_classes == 1:
-            yield "loss.name: softmax needs several outputs. Use bce, or model.num_classes: 2."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -14,10 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from ffnflow.errors import suggest
 from ffnflow.geometry import Vec3, vec3
 from ffnflow.settings.base import Listed, OddSize, Size
 from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork, DenseNetwork
+from ffnflow.settings.networks import tagged_by_network
 from ffnflow.settings.unets import PRESETS, UNetLayout
 
 # The channels of the three pooled convolutions, then of the layers after them.
@@ -119,21 +119,14 @@ class CustomMaskNetwork(MaskNetwork, CustomDenseNetwork):
     """Your own network. It has `fov`, `label_size` and `num_classes`, and these."""
 
 
-def _kind(value: Any) -> str:
-    given = value.get("network") if isinstance(value, dict) else getattr(value, "network", None)
-    name = str(given or "unet")
-    if name in PRESETS or name in CLASSIFIERS:
-        return "<unet>" if name in PRESETS else "<classifier>"
-    if "." in name or ":" in name:
-        return "<custom>"
-    known = suggest(name, [*PRESETS, *CLASSIFIERS])
-    raise ValueError(f"unknown network {name!r}. {known} Or give module:function")
+_TAGS = dict.fromkeys(PRESETS, "<unet>") | dict.fromkeys(CLASSIFIERS, "<classifier>")
+_tag = tagged_by_network("unet", _TAGS)
 
 
 AnyMaskNetwork = Annotated[
     Annotated[UNet, Tag("<unet>")]
     | Annotated[PatchClassifier, Tag("<classifier>")]
     | Annotated[CustomMaskNetwork, Tag("<custom>")],
-    Discriminator(_kind),
-    BeforeValidator(lambda value: _kind(value) and value),
+    Discriminator(_tag),
+    BeforeValidator(lambda value: _tag(value) and value),
 ]

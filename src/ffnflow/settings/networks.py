@@ -1,11 +1,12 @@
 """The `model` of an FFN run."""
 
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, PositiveInt, Tag
 
 from ffnflow.errors import suggest
-from ffnflow.geometry import Box, Vec3, VoxelSize, add, half
+from ffnflow.geometry import Vec3, VoxelSize, add, half
 from ffnflow.settings.base import Extent, OddSize, Settings
 
 Activation = Literal["relu", "leaky_relu"]
@@ -13,7 +14,33 @@ ImportPath = Annotated[str, Field(pattern=r"^\w+(\.\w+)*[.:]\w+$")]
 CanvasInput = Literal["logit", "tanh"]
 
 
-class Network(Settings):
+def _is_import_path(name: str) -> bool:
+    return "." in name or ":" in name
+
+
+class NetworkSettings(Settings):
+    @property
+    def code(self) -> str | None:
+        """The import path, if the network is a user's own."""
+        name = getattr(self, "network", "")
+        return name if _is_import_path(name) else None
+
+
+def tagged_by_network(default: str, tags: Mapping[str, str]) -> Callable[[Any], str]:
+    """Finds the tag of a `model` section in a union, by the name of its network."""
+
+    def tag(value: Any) -> str:
+        given = value.get("network") if isinstance(value, dict) else getattr(value, "network", None)
+        name = str(given or default)
+        if name not in tags and not _is_import_path(name):
+            advice = suggest(name, tags)
+            raise ValueError(f"unknown network {name!r}. {advice} Or give module:function")
+        return tags.get(name, "<custom>")
+
+    return tag
+
+
+class Network(NetworkSettings):
     # These may change while the weights stay.
     adjustable: ClassVar[set[str]] = {"fov", "deltas", "canvas_fov", "output_fov", "adaptive_norm"}
 
@@ -37,9 +64,6 @@ class Network(Settings):
     def usual_overlap(self, voxel_size: VoxelSize) -> Vec3:
         assert self.fov and self.deltas, "with_fov() comes first"
         return add(half(self.fov), self.deltas)
-
-    def bytes_to_flood(self, box: Box) -> int:
-        return 100 * box.grow(half(self.fov or (1, 1, 1))).voxels
 
 
 class BuiltInNetwork(Network):
@@ -99,19 +123,9 @@ class CustomNetwork(Network):
     """Keyword arguments for the function."""
 
 
-def _network_name(value: Any) -> str:
-    given = value.get("network") if isinstance(value, dict) else getattr(value, "network", None)
-    name = str(given or "standard")
-    return "custom" if "." in name or ":" in name else name
-
-
-def _check_network(value: Any) -> Any:
-    known = ("standard", "multiscale", "tracer")
-    if (name := _network_name(value)) not in (*known, "custom"):
-        raise ValueError(
-            f"unknown network {name!r}. {suggest(name, known)} Or give module:function"
-        )
-    return value
+_tag = tagged_by_network(
+    "standard", {name: f"<{name}>" for name in ("standard", "multiscale", "tracer")}
+)
 
 
 AnyNetwork = Annotated[
@@ -119,6 +133,6 @@ AnyNetwork = Annotated[
     | Annotated[MultiscaleNetwork, Tag("<multiscale>")]
     | Annotated[TracerNetwork, Tag("<tracer>")]
     | Annotated[CustomNetwork, Tag("<custom>")],
-    Discriminator(lambda value: f"<{_network_name(value)}>"),
-    BeforeValidator(_check_network),
+    Discriminator(_tag),
+    BeforeValidator(lambda value: _tag(value) and value),  # only here may an error be raised
 ]

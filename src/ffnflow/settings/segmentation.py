@@ -1,10 +1,10 @@
 """The section `segmentation`: how each kind of model is applied to a volume."""
 
-from typing import Annotated, ClassVar, Literal, Protocol
+from typing import Annotated, ClassVar, Literal, Protocol, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections
+from ffnflow.geometry import Blocks, Box, Vec3, VoxelSize, has_thick_sections, vec3
 from ffnflow.settings.base import (
     Extent,
     Listed,
@@ -16,7 +16,10 @@ from ffnflow.settings.base import (
     WindowSize,
 )
 
+S = TypeVar("S", bound=Settings)
+
 GPU_BATCH_SIZE = 4
+OF_AGGLOMERATION = {"regrow_radius", "min_recovered", "max_deleted"}
 
 
 class TileSettings(Settings):
@@ -28,11 +31,14 @@ class TileSettings(Settings):
     it. Less is faster, and may leave seams."""
 
 
-class PredictionSettings(TileSettings):
+class ClassSettings(TileSettings):
     probabilities: bool = False
     """Also write each class's probability."""
     blank_variance: NonNegativeFloat | None = None
     """Tiles whose grey values have at most this variance become class 0, without the network."""
+
+
+class PredictionSettings(ClassSettings):
     ranks: PositiveInt = 1
     """MPI ranks that share the tiles or blocks, one for each GPU. It changes no result."""
 
@@ -102,6 +108,13 @@ class FloodSettings(GraphSettings):
     def merges(self) -> bool:
         return self.agglomerate
 
+    @property
+    def without_last_step(self) -> "FloodSettings | None":
+        """The steps are filling, consensus and agglomeration."""
+        if self.agglomerate:
+            return FloodSettings(**self.model_dump(exclude={"agglomerate", *OF_AGGLOMERATION}))
+        return self.model_copy(update={"consensus": False}) if self.consensus else None
+
 
 class FloodTrials(FloodSettings):
     """It has the keys of a candidate, and these."""
@@ -119,7 +132,7 @@ class FloodTrials(FloodSettings):
     @property
     def trials(self) -> tuple[FloodSettings, ...]:
         """The candidates must have been `completed`."""
-        return self.candidates or (self.base,) * self.evaluate
+        return self.candidates or ((self.base,) if self.evaluate else ())
 
     def completed(self) -> "FloodTrials":
         """Each candidate takes the keys that it leaves out from this section."""
@@ -146,11 +159,12 @@ class BlockSettings(Settings):
     batch_size: Annotated[int, Field(ge=1, le=256)] | None = None
     """The blocks that an FFN advances in one batch. Default: 4 on a GPU, and else 1."""
 
-    def sizes(self, model: _Segmenting, voxel_size: VoxelSize) -> tuple[Vec3, Vec3]:
-        """The block and the overlap."""
-        block = self.block or ((64, 512, 512) if has_thick_sections(voxel_size) else (256,) * 3)
+    def cut(self, box: Box, model: _Segmenting, voxel_size: VoxelSize) -> Blocks:
+        size = self.block or ((64, 512, 512) if has_thick_sections(voxel_size) else (256,) * 3)
         z, y, x = self.overlap or model.usual_overlap(voxel_size)
-        return block, (z * model.spans_sections, y, x)
+        return Blocks(
+            box, vec3(map(min, size, box.shape)), (z if model.spans_sections else 0, y, x)
+        )
 
 
 class SegmentationSettings(AgglomerationSettings, FloodTrials, PredictionSettings, BlockSettings):
@@ -161,3 +175,8 @@ class SegmentationSettings(AgglomerationSettings, FloodTrials, PredictionSetting
     """FFN and affinity runs that segment each `predict` volume, [in blocks](large-volumes.md)."""
     jobs: Annotated[int, Field(ge=1, le=1000)] = 1
     """Jobs that share a volume's blocks, each with `ranks`. The result does not depend on it."""
+
+    def overridden_by(self, own: S | None, kind: type[S]) -> S:
+        """A run's `own` section, filled up with those keys of this one that its `kind` has."""
+        given = own.model_dump(exclude_unset=True) if own else {}
+        return kind(**self.model_dump(include=set(kind.model_fields)) | given)

@@ -154,6 +154,7 @@ class RecordSettings(Settings):
 
 class RunSettings(Settings):
     has_one_scale: ClassVar[bool] = False  # else each volume is normalised by its own statistics
+    labels_are_classes: ClassVar[bool] = False  # else they are the ids of objects
 
     steps: NonNegativeInt = 10_000
     """Optimiser updates in all, whatever the number of workers. Raising it continues the run.
@@ -171,6 +172,11 @@ class RunSettings(Settings):
     records: RecordSettings = RecordSettings()
     coordinates: CoordinateRules | None = None
     """Keys of the top-level `coordinates` to override for this run."""
+
+    @property
+    def trials(self) -> tuple[Settings, ...]:
+        """The `segmentation` settings for evaluation to choose from, if there is a choice."""
+        return ()
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:

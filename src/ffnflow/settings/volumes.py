@@ -91,11 +91,9 @@ class VolumeSource(Settings):
         return box_in(self.box, shape)
 
     def with_references(self, references: dict[str, str]) -> Self:
-        changes = {
-            key: given.model_copy(update={"path": path}) if isinstance(given, Settings) else path
-            for key, path in references.items()
-            for given in [getattr(self, key)]
-        }
+        changes: dict[str, Any] = dict(references)
+        for key in references.keys() & {"exclude", "membrane"}:
+            changes[key] = getattr(self, key).model_copy(update={"path": references[key]})
         return self.model_copy(update=changes)
 
     @property

@@ -1,16 +1,18 @@
 """Makes an existing model stand for the training of a run that only evaluates."""
 
-from ffnflow import layout
+from pathlib import Path
+
 from ffnflow.artifacts.atomic import write_text
 from ffnflow.artifacts.checkpoints import Checkpoints, checkpoint_of
 from ffnflow.artifacts.models import read_card, read_weights
 from ffnflow.artifacts.training import Training
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings.jobs import AdoptJob
-from ffnflow.stages.runner import Machine
 
 
-def adopt_model(job: AdoptJob, machine: Machine) -> None:
-    files, card, weights = layout.RunFiles(job.label), read_card(job.model), read_weights(job.model)
+def adopt_model(job: AdoptJob, machine: Machine) -> list[Path]:
+    assert job.initial_model
+    files, card, weights = job.files, read_card(job.initial_model), read_weights(job.initial_model)
     folder = files.checkpoints / "adopted"
     Checkpoints(folder).save(*checkpoint_of(weights))
     write_text(files.curve, "")
@@ -27,3 +29,4 @@ def adopt_model(job: AdoptJob, machine: Machine) -> None:
         voxel_size=card.voxel_size,
         normalisation=card.normalisation,
     ).write(files.training)
+    return [folder]

@@ -15,22 +15,23 @@ from ffnflow.artifacts.partitions import Partitions, open_partitions
 from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.errors import UserError
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.classes import FAR, NEAR, warn_of_absent_classes
 from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.jobs import CoordinateJob
 from ffnflow.settings.mask import SparseDraw
 from ffnflow.settings.stages import CoordinateRules
-from ffnflow.stages.runner import Machine
 
 log = logging.getLogger(__name__)
 
 
-def build_coordinates(job: CoordinateJob, machine: Machine) -> None:
+def build_coordinates(job: CoordinateJob, machine: Machine) -> list[Path]:
     sources = [open_partitions(name, str(path)) for name, path in sorted(job.partitions.items())]
     if "class_voxels" in sources[0].classes.attributes:
         warn_of_absent_classes([one.classes.attributes["class_voxels"] for one in sources])
     path = layout.manifest(job.label)
     write_coordinates(sources, job.rules, job.seed, path, machine.comm, job.sparse)
+    return [path.parent]
 
 
 def _sparse_quotas(census: Census, draw: SparseDraw, names: Sequence[str]) -> np.ndarray:

@@ -8,16 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from ffnflow import layout
 from ffnflow.artifacts.documents import write_json
 from ffnflow.artifacts.partitions import Partitions, open_partitions
 from ffnflow.errors import UserError
 from ffnflow.geometry import round_up
 from ffnflow.runtime.comm import Comm
+from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.coordinates import Census
 from ffnflow.settings.jobs import HeldOutJob
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.runner import Machine
 from ffnflow.volumes.labelled import LabelledVolume
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ def choose_held_out(job: HeldOutJob, machine: Machine) -> None:
         for name, share in zip(sorted(of_role), shares, strict=True):
             chosen = of_role[name](max(share, 1), job, np.random.default_rng(job.seed))
             centers[role] += [(name, center) for center in chosen.tolist()]
-    write_json(layout.RunFiles(job.label).held_out, "held-out centres", centers)
+    write_json(job.files.held_out, "held-out centres", centers)
 
 
 def _balanced(

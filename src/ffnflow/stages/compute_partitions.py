@@ -4,18 +4,17 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import h5py
 import numpy as np
 
 from ffnflow import layout
-from ffnflow.artifacts.atomic import atomic_path
+from ffnflow.artifacts.atomic import atomic_hdf5
 from ffnflow.artifacts.partitions import BACKGROUND, BLOCK, DATASET, NEVER, write_partitions
-from ffnflow.geometry import Box, Vec3, add, negate
+from ffnflow.geometry import Box, add, negate
+from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.classes import count_classes, near_mask, read_classes
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.jobs import PartitionJob
 from ffnflow.settings.stages import Sphere
-from ffnflow.stages.runner import Machine
 from ffnflow.volumes.labelled import LabelledVolume
 
 log = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ def _partition_by_class(job: PartitionJob, volume: LabelledVolume, classes: int)
             voxels[:] += count_classes(labels[inside])
             yield box, (near_mask(labels, job.radius) if job.sparse else labels)[inside]
 
-    _write(job, volume, (0, 0, 0), blocks(), class_voxels=voxels[:classes])  # filled by then
+    _write(job, volume, blocks(), class_voxels=voxels[:classes])  # filled by then
     log.info(f"{job.volume.name}: the voxels of each class are {voxels[:classes].tolist()}.")
 
 
@@ -66,7 +65,7 @@ def _partition_by_thickness(job: PartitionJob, volume: LabelledVolume, threads: 
         volume.labels, region, job.radius, job.rules.thresholds, objects, spheres, forbidden
     )
     facts = {"min_size": job.rules.min_size, "largest_object": max(sizes.values(), default=0)}
-    counts = _write(job, volume, job.radius, partitioner.blocks(threads), **facts)
+    counts = _write(job, volume, partitioner.blocks(threads), **facts)
     usable = counts[BACKGROUND + 1 : NEVER].sum()
     report = log.info if usable else log.warning
     report(
@@ -77,19 +76,18 @@ def _partition_by_thickness(job: PartitionJob, volume: LabelledVolume, threads: 
 def _write(
     job: PartitionJob,
     volume: LabelledVolume,
-    border: Vec3,
     blocks: Iterable[tuple[Box, np.ndarray]],
     **attributes: Any,
 ) -> np.ndarray:
     region = volume.label_box
     to_file = negate(region.start)  # the file holds the region alone
     image_box = volume.image_box.shift(to_file)
-    with atomic_path(layout.partitions(job.label)) as partial, h5py.File(partial, "w") as file:
+    with atomic_hdf5(layout.partitions(job.label)) as file:
         return write_partitions(
             file,
             DATASET,
             region.shape,
-            border,
+            job.border,
             ((box.shift(to_file), classes) for box, classes in blocks),
             [box.shift(to_file) for box in volume.bounding_boxes()],
             origin=region.start,

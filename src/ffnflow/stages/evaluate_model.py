@@ -1,106 +1,104 @@
 """Chooses a run's checkpoint on the validation volumes, saves it as the model, and tests it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from ffnflow import layout
+from ffnflow.artifacts.atomic import discard
 from ffnflow.artifacts.checkpoints import Checkpoints, evenly_spaced, model_weights
 from ffnflow.artifacts.documents import Arrays, below, prefixed, write_archive, write_json
-from ffnflow.artifacts.models import ModelCard, card_of, save_model
+from ffnflow.artifacts.models import save_model
 from ffnflow.artifacts.training import Training
-from ffnflow.errors import UserError
-from ffnflow.evaluation.held_out import Assessment, Scorer, read_held_out
+from ffnflow.errors import InterruptedRun, UserError
+from ffnflow.evaluation.held_out import Assessment, BothScorers, Scorer, read_held_out
 from ffnflow.evaluation.patch_scorer import PatchScorer
 from ffnflow.evaluation.segment_scorer import SegmentScorer
-from ffnflow.runtime.devices import claim_device
-from ffnflow.runtime.team import form_team
+from ffnflow.runtime.devices import claim_device_to_infer
+from ffnflow.runtime.lock import Lock
+from ffnflow.runtime.machine import Machine
+from ffnflow.runtime.progress import Progress
+from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.jobs import EvaluateJob
-from ffnflow.settings.training import BackendSettings
-from ffnflow.stages.runner import Machine
-from ffnflow.tasks.create import create_scoring_task
+from ffnflow.tasks.lookup import task_of
 
 log = logging.getLogger(__name__)
 
 
-def evaluate_model(job: EvaluateJob, machine: Machine) -> None:
-    files = layout.RunFiles(job.label)
-    training = Training.read(files.training)
-    claim_device(form_team(machine.comm, 0), BackendSettings(), machine.threads, machine.needs_gpu)
-    card = card_of(job.run, training.voxel_size, training.normalisation, 0)
-    scorer, held_out = _scorer(job, card)
+def evaluate_model(job: EvaluateJob, machine: Machine) -> list[Path]:
+    files, training = job.files, Training.read(job.files.training)
+    claim_device_to_infer(machine)
+    with Lock(files.folder / "evaluation.lock", f"{job.label} is already being evaluated"):
+        if job.force and files.evaluation.exists():  # so only on the first try
+            discard(files.fragments)
+            files.evaluation.unlink()
+        card = task_of(job.run).card(training.voxel_size, training.normalisation, 0)
+        scorer, held_out = _scorer(job, card, machine)
+        step, arrays, chosen, sweep = _choose(
+            job, training, scorer, "validation" in held_out, machine
+        )
+        roles, pictures = {}, Arrays()
+        for role in held_out:
+            found = (
+                chosen if chosen and role == "validation" else scorer.assess(role, arrays, chosen)
+            )
+            roles[role] = found.result
+            pictures |= prefixed(role, found.pictures)
+            _log(f"The model (step {step}) on {role}", scorer, found)
+        save_model(
+            files.model, scorer.finish(arrays, chosen).model_copy(update={"step": step}), arrays
+        )
+        write_archive(files.pictures, "pictures", {}, pictures)
+        write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
+    return [files.segmentations] if job.segmented else []
 
-    sweep, best, validates = [], None, "validation" in held_out
-    for step, arrays in _checkpoints(training, job.checkpoints if validates else 1, job.max_step):
-        found = scorer.assess("validation", arrays, None) if validates else None
-        if found:
-            kept = found.result.keys() & {"scores", "counts", "trials"}
-            sweep.append({"step": step, **{key: found.result[key] for key in sorted(kept)}})
-            _log(f"Step {step} on validation", scorer, found)
-        if not (best and best[2] and found) or found.merit >= best[2].merit:
-            best = step, arrays, found
+
+def _choose(
+    job: EvaluateJob, training: Training, scorer: Scorer, validates: bool, machine: Machine
+) -> tuple[int, Arrays, Assessment | None, list[dict[str, Any]]]:
+    """The best step, with its weights and assessment, and the scores of all that were tried."""
+    checkpoints, sweep, best = Checkpoints(training.folder), [], None
+    steps = [step for step in checkpoints.steps() if step <= training.steps]
+    if job.max_step and steps and steps[0] > job.max_step:
+        raise UserError(
+            f"evaluation.max_step is {job.max_step}, but the checkpoints kept are {steps}."
+        )
+    steps = [step for step in steps if step <= (job.max_step or step)]
+    steps = evenly_spaced(steps, job.checkpoints if validates else 1)
+    with Progress(len(steps), "checkpoints") as shown:
+        for step in steps:
+            if machine.stop_request.is_set():
+                raise InterruptedRun(
+                    f"Stopped before the checkpoint of step {step}. The same command goes on.",
+                    progressed=False,
+                )
+            if not (whole := checkpoints.read_if_whole(step, "learner/")):
+                continue
+            arrays = model_weights(below("learner", whole[1]))
+            found = scorer.assess("validation", arrays, None) if validates else None
+            if found:
+                kept = found.result.keys() & {"scores", "counts", "trials"}
+                sweep.append({"step": step, **{key: found.result[key] for key in sorted(kept)}})
+                _log(f"Step {step} on validation", scorer, found)
+            if not (best and best[2] and found) or found.merit >= best[2].merit:
+                best = step, arrays, found
+            shown.update()
     if not best:
         raise UserError(f"{training.folder} has no checkpoint. Use `--forcerun train_model`.")
-    step, arrays, chosen = best
-
-    roles, pictures = {}, Arrays()
-    for role in held_out:
-        found = chosen if chosen and role == "validation" else scorer.assess(role, arrays, chosen)
-        roles[role] = found.result
-        pictures |= prefixed(role, found.pictures)
-        _log(f"The model (step {step}) on {role}", scorer, found)
-    save_model(files.model, scorer.finish(arrays, chosen).model_copy(update={"step": step}), arrays)
-    write_archive(files.pictures, "pictures", {}, pictures)
-    write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
+    return *best, sweep
 
 
-def _scorer(job: EvaluateJob, card: ModelCard) -> tuple[Scorer, list[str]]:
+def _scorer(job: EvaluateJob, card: ModelCard, machine: Machine) -> tuple[Scorer, list[str]]:
     """Also returns the roles that it scores."""
-    if card.task == "affinity":
-        return SegmentScorer(card, job), list(job.segmented)
-    path = layout.RunFiles(job.label).held_out
-    held_out = read_held_out(path, card.normalisation, card.model.membrane)
-    patches = PatchScorer(card, held_out, create_scoring_task(job.run), job.batch_size)
-    if card.task == "ffn" and job.segmented:
-        return _WithPatches(SegmentScorer(card, job), patches, set(held_out)), list(job.segmented)
-    return patches, list(held_out)
-
-
-class _WithPatches:
-    """An FFN that is chosen by its segmentations still has patch scores, where there are labels."""
-
-    def __init__(self, segments: Scorer, patches: Scorer, labelled_roles: set[str]) -> None:
-        self._segments, self._patches, self._labelled_roles = segments, patches, labelled_roles
-        self.headline: Sequence[str] = (*patches.headline, *segments.headline)
-
-    def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
-        whole = self._segments.assess(role, arrays, chosen)
-        if role not in self._labelled_roles:
-            return whole
-        local = self._patches.assess(role, arrays, chosen)
-        result = _merged(local.result, whole.result)
-        return Assessment(whole.merit + local.merit, result, whole.pictures | local.pictures)
-
-    def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
-        return self._segments.finish(arrays, chosen)
-
-
-def _merged(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-    """The two results share only sections, and no figure."""
-    return a | {key: _merged(a[key], value) if key in a else value for key, value in b.items()}
-
-
-def _checkpoints(
-    training: Training, most: int, max_step: int | None
-) -> Iterator[tuple[int, Arrays]]:
-    """Evenly spaced among those that were kept, and including the last."""
-    checkpoints = Checkpoints(training.folder)
-    steps = [step for step in checkpoints.steps() if step <= training.steps]
-    if max_step and steps and steps[0] > max_step:
-        raise UserError(f"evaluation.max_step is {max_step}, but the checkpoints kept are {steps}.")
-    for step in evenly_spaced([step for step in steps if step <= (max_step or step)], most):
-        if whole := checkpoints.read_if_whole(step, "learner/"):
-            yield step, model_weights(below("learner", whole[1]))
+    task = task_of(job.run)
+    if not task.is_chosen_by_patches:
+        return SegmentScorer(card, job, machine), list(job.segmented)
+    held_out = read_held_out(job.files.held_out, card.normalisation, card.model.membrane)
+    patches = PatchScorer(card, held_out, task.trainable(to_score=True), job.batch_size)
+    if not job.segmented:
+        return patches, list(held_out)
+    return BothScorers(SegmentScorer(card, job, machine), patches, set(held_out)), list(
+        job.segmented
+    )
 
 
 def _log(what: str, scorer: Scorer, assessment: Assessment) -> None:

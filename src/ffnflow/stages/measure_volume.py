@@ -4,8 +4,8 @@ import logging
 
 from ffnflow import layout
 from ffnflow.artifacts.statistics import measure, warning_about_sections
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings.jobs import StatisticsJob
-from ffnflow.stages.runner import Machine
 from ffnflow.volumes.labelled import LabelledVolume
 
 log = logging.getLogger(__name__)

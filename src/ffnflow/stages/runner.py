@@ -1,51 +1,30 @@
-"""What surrounds every stage: the MPI world, signals, logging, and how a failure ends."""
+"""What surrounds every stage: its receipt, the MPI world, logging, and how a failure ends.
+
+A stage returns any paths that belong to its result, though its rule does not declare them.
+"""
 
 import argparse
-import gc
 import importlib
 import logging
-import os
 import resource
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from ffnflow.artifacts.outcomes import Outcome
+from ffnflow.artifacts.receipts import Receipt
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.runtime.comm import Comm, connect
 from ffnflow.runtime.lock import Locked
-from ffnflow.settings.jobs import Job
+from ffnflow.runtime.machine import Machine, import_tensorflow
+from ffnflow.settings.jobs import ApplyJob, Job
+
+log = logging.getLogger(__name__)
 
 _EXIT_STATUS = {"crashed": 1, "refused": 2, "progressed": 75, "stalled": 75}
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What a job was granted. None of it changes the job's result."""
-
-    comm: Comm
-    threads: int  # for each rank
-    needs_gpu: bool = False
-    stop_request: threading.Event = field(default_factory=threading.Event)
-
-    def listen_for_stop(self) -> None:
-        for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.stop_request.set())
-
-
-def share_of_cores(comm: Comm) -> int:
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(usable // comm.local_size, 1)
-
-
-def was_given_gpu() -> bool:
-    """For a stage that is run by hand, inside the user's own SLURM job."""
-    return any(os.environ.get(key) for key in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"))
 
 
 def run_script(job_type: type[Job]) -> None:
@@ -69,38 +48,37 @@ def run_script(job_type: type[Job]) -> None:
 
 
 def run_job(job: Job, machine: Machine) -> None:
-    """Every rank calls this. A stage that does not use MPI runs on rank 0."""
+    """Unless its result is current. Every rank calls this; a stage without MPI runs on rank 0."""
     comm, started, cpu_started = machine.comm, time.monotonic(), time.process_time()
     if job.saves_on_signal:
         machine.listen_for_stop()
-    if job.uses_tensorflow:
+    receipt = Receipt(job) if comm.rank == 0 else None
+    if comm.broadcast(receipt and _is_current(job, receipt)):
+        log.info(f"{job.rule} {job.label} is up to date.")
+        return
+    if job.uses_tensorflow and not isinstance(job, ApplyJob):  # those import it if there is work
         import_tensorflow()
+    undeclared = None
     if job.uses_mpi or comm.rank == 0:
         stage = getattr(importlib.import_module(f"ffnflow.stages.{job.rule}"), job.rule)
-        stage(job, machine if job.uses_mpi else replace(machine, comm=Comm()))
+        undeclared = stage(job, machine if job.uses_mpi else replace(machine, comm=Comm()))
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     usage = comm.allgather((time.process_time() - cpu_started, peak_mb))
-    if comm.rank == 0:
+    if receipt:
         cpu_seconds, peaks = zip(*usage, strict=True)
         seconds = time.monotonic() - started
         Outcome("done", "", comm.size, seconds, sum(cpu_seconds), max(peaks)).write(job.outcome)
+        if job.completes_result:
+            receipt.write(undeclared or ())
 
 
-def import_tensorflow() -> None:
-    """Import it without the notices that it prints whatever its log level."""
-    if "tensorflow" in sys.modules or os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
-        return
-    saved = os.dup(2)
-    gc.disable()  # its objects live for good, and searching them for garbage takes two seconds
-    with open(os.devnull, "w") as silence:
-        os.dup2(silence.fileno(), 2)
-        try:
-            importlib.import_module("tensorflow")
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-            gc.freeze()
-            gc.enable()
+def _is_current(job: Job, receipt: Receipt) -> bool:
+    is_current = not (job.force or receipt.objections())
+    if job.completes_result and is_current:
+        receipt.renew()
+    elif job.completes_result:
+        receipt.withdraw()
+    return is_current
 
 
 @contextmanager
@@ -114,6 +92,8 @@ def guarded(job: Job | None = None) -> Iterator[Comm]:
         logger.setLevel(logging.INFO if comm.rank == 0 else logging.ERROR)
         yield comm
     except KeyboardInterrupt:
+        if comm.rank == 0:
+            print("Stopped. The same command does what is left.", file=sys.stderr, flush=True)
         comm.abort(130)
     except Exception as error:
         outcome = _outcome_of(error)

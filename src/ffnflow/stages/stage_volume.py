@@ -5,12 +5,12 @@ import logging
 import numpy as np
 
 from ffnflow import layout
-from ffnflow.artifacts import groups
+from ffnflow.artifacts import zarrs
 from ffnflow.artifacts.atomic import atomic_folder
+from ffnflow.runtime.machine import Machine
+from ffnflow.runtime.progress import Progress
 from ffnflow.settings.jobs import StagingJob
 from ffnflow.settings.volumes import box_in
-from ffnflow.stages.runner import Machine
-from ffnflow.stages.sharing import with_progress
 from ffnflow.volumes.volume import open_volume
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _SHARD = (layout.STAGED_SECTIONS, 1024, 1024)
 def stage_volume(job: StagingJob, machine: Machine) -> None:
     """The copies have their sources' shapes, but only the box is filled in."""
     with atomic_folder(output := layout.staged(job.label)) as folder:
-        groups.mark_zarr_group(folder, {})
+        zarrs.mark_zarr_group(folder, {})
         for key, reference in job.references.items():
             volume = open_volume(reference)
             box = box_in(job.box, volume.shape) if volume.shape == job.image_shape else volume.box
@@ -32,8 +32,11 @@ def stage_volume(job: StagingJob, machine: Machine) -> None:
                 if name.startswith(_KEPT)
             }
             header = volume.shape, volume.dtype.name, _SHARD, attributes
-            stored = groups.create_sharded_array(folder / key, *header)
+            stored = zarrs.create_sharded_array(folder / key, *header)
             slabs = [slab & box for slab in volume.box.blocks((_SHARD[0], *volume.shape[1:]))]
-            for slab in with_progress([slab for slab in slabs if slab.voxels], "slab"):
-                groups.write_zarr(stored[slab.slices], volume.read(slab), output)
+            slabs = [slab for slab in slabs if slab.voxels]
+            with Progress(len(slabs), f"slabs of {key}") as shown:
+                for slab in slabs:
+                    zarrs.write_zarr(stored[slab.slices], volume.read(slab), output)
+                    shown.update()
             log.info(f"Copied {box} of {reference} to {output}:{key}.")

@@ -1,31 +1,32 @@
 """Trains one run, or continues it."""
 
 import logging
-import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 from ffnflow import layout
 from ffnflow.artifacts.atomic import write_text
-from ffnflow.artifacts.checkpoints import MAIN_PART, checkpoint_of
+from ffnflow.artifacts.checkpoint_folders import choose_folder, lock_training
+from ffnflow.artifacts.checkpoints import MAIN_PART, Checkpoints, checkpoint_of
+from ffnflow.artifacts.code import code_digests
 from ffnflow.artifacts.documents import Arrays
 from ffnflow.artifacts.manifest import Manifest
-from ffnflow.artifacts.models import Normalisation, read_card, read_weights, weights_digest
+from ffnflow.artifacts.models import read_card, read_weights, weights_digest
+from ffnflow.artifacts.provenance import Provenance
 from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.artifacts.training import Training
 from ffnflow.augment.image import check_grey_range
 from ffnflow.errors import UserError
 from ffnflow.evaluation.held_out import read_held_out
-from ffnflow.geometry import has_thick_sections
 from ffnflow.runtime.devices import claim_device
+from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.team import form_team
+from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.jobs import TrainJob
-from ffnflow.stages.checkpoint_folders import choose_folder, lock_training
-from ffnflow.stages.runner import Machine
-from ffnflow.tasks.create import create_scoring_task, create_task, task_hooks
+from ffnflow.tasks.lookup import task_of
 from ffnflow.training.examples import Examples, Records
 from ffnflow.training.hooks.validation import Validation
 from ffnflow.training.records import ShardedRecords
@@ -36,10 +37,10 @@ log = logging.getLogger(__name__)
 _OF_SPEED = {"intra_threads", "inter_threads", "xla", "loaders", "prefetch"}
 
 
-def train_model(job: TrainJob, machine: Machine) -> None:
-    run, comm, files = job.run, machine.comm, layout.RunFiles(job.label)
+def train_model(job: TrainJob, machine: Machine) -> list[Path]:
+    run, comm, files = job.run, machine.comm, job.files
     team = form_team(comm, run.backend.server_ranks)
-    device = claim_device(team, run.backend, machine.threads, machine.needs_gpu)
+    device = claim_device(team, run.backend, machine)
     inherited = read_card(job.initial_model).normalisation if job.initial_model else None
     initial = read_weights(job.initial_model) if job.initial_model else None
     statistics = [
@@ -52,9 +53,8 @@ def train_model(job: TrainJob, machine: Machine) -> None:
         statistics = [one.seen_by(normalisation, run.model.membrane) for one in statistics]
     for one in statistics if run.augment.changes_grey else ():
         check_grey_range(one, run.sampling.norm_factor)
-    identity, records = _identity(job, statistics, initial), cast(Records, ())
+    records: Records = ()
     if job.manifest:
-        identity["coordinates"] = {"content": _checked_manifest(job, job.manifest).digest}
         records = ShardedRecords.of_manifest(job.manifest, cached_shards=2 * run.batch_size + 2)
     elif bare := [one.source.name for one in statistics if not one.labelled_voxels]:
         raise UserError(
@@ -65,16 +65,17 @@ def train_model(job: TrainJob, machine: Machine) -> None:
         records,
         job.seed,
     )
-    task = create_task(run, job.seed)
+    task, provenance = task_of(run), _provenance(job, statistics, initial)
+    trainable = task.trainable(job.seed)
 
     with lock_training(files.folder) if comm.rank == 0 else nullcontext():
         folder, planned_steps = comm.ask_chief(
-            choose_folder, files.checkpoints, identity, run.steps
+            choose_folder, files.checkpoints, provenance, run.steps
         )
-        session, hooks = Session(task, run, folder, planned_steps, team), task_hooks(run, folder)
+        session, hooks = Session(trainable, run, folder, planned_steps, team), task.hooks(folder)
         if every := run.records.validation_steps:
             patches = read_held_out(files.held_out, normalisation, run.model.membrane)["validation"]
-            path, twin = folder / layout.VALIDATION_CURVE, create_scoring_task(run)
+            path, twin = folder / layout.VALIDATION_CURVE, task.trainable(to_score=True)
             hooks.append(Validation(path, every, twin, patches, session.backend, session.slots))
         log.info(
             f"Training {job.label} in {folder}. Workers: {run.workers} ({device}). "
@@ -90,64 +91,51 @@ def train_model(job: TrainJob, machine: Machine) -> None:
                 steps=now.step,
                 seconds=now.seconds,
                 fovs=int(now.totals["fovs"]),
-                parameters=task.parts[MAIN_PART].network.count_params(),
+                parameters=trainable.parts[MAIN_PART].network.count_params(),
                 backend=session.backend.name,
                 device=device,
                 labelled_voxels=sum(one.labelled_voxels for one in statistics),
                 voxel_size=statistics[0].voxel_size,
                 normalisation=normalisation,
             ).write(files.training)
+    return [Checkpoints(folder).path(now.step)]
 
 
-def _checked_manifest(job: TrainJob, path: Path) -> Manifest:
-    """A stage that is run by hand may find coordinates from an older config."""
-    assert job.run.task != "affinity"
-    manifest, needed = Manifest.read(path), job.run.geometry.margin
-    margin = manifest.rules["margin"]
-    if manifest.volumes != job.volumes or any(map(operator.lt, margin, needed)):
-        raise UserError(
-            f"{path} was built for the volumes {manifest.volumes} with the margin "
-            f"{margin}, but this run trains on {job.volumes} and needs {list(needed)}. "
-            "Build the coordinates again."
-        )
-    return manifest
-
-
-def _identity(
-    job: TrainJob,
-    statistics: Sequence[VolumeStatistics],
-    initial: Arrays | None,
-) -> dict[str, Any]:
+def _provenance(
+    job: TrainJob, statistics: Sequence[VolumeStatistics], initial: Arrays | None
+) -> Provenance:
     """What decides the weights. Files count by content, never by name or time."""
-    asynchronous = job.run.backend.server_ranks > 0
-    identity = job.run.changed(
-        {
-            **dict.fromkeys(("steps", "records", "init_from", "segmentation"), True),
-            "model": {"adaptive_norm"},
-            # An FFN's follows the device unless it is given, so a run must outlast a change of it.
-            "optimizer": {"precision"} if job.run.task == "ffn" else set(),
-            "backend": _OF_SPEED if asynchronous else True,
-        }
-    )
-    identity["random_seed"] = job.seed
+    task, inputs = task_of(job.run), dict[str, Any](random_seed=job.seed)
+    if job.manifest:
+        inputs["coordinates"] = Manifest.read(job.manifest).digest
     if initial:
-        identity["init_from"] = {"content": weights_digest(initial)}
+        inputs["init_from"] = weights_digest(initial)
+    if job.run.model.code:
+        inputs["the network's code"] = code_digests(job.run.model.code)
     for number, one in enumerate(statistics, 1):
         z, y, x = one.voxel_size or (1, 1, 1)
-        identity[f"volume{number}"] = {
+        facts = {
             "labels": {"content": one.labels_digest},
             "equal_voxel_sides": [z == y, y == x, x == z],
-            **{
-                name: {"content": channel.digest, "mean": channel.mean, "stddev": channel.stddev}
-                for name, channel in zip(("image", "membrane"), one.channels, strict=False)
-            },
         }
-        if job.run.task == "affinity":
-            identity[f"volume{number}"] |= {
-                "thick_sections": has_thick_sections(one.voxel_size),
-                "foreground": {"content": job.run.model.foreground and one.foreground_digest},
+        for name, channel in zip(("image", "membrane"), one.channels, strict=False):
+            facts[name] = {
+                "content": channel.digest,
+                "mean": channel.mean,
+                "stddev": channel.stddev,
             }
-    return identity
+        if one.surroundings_digest:
+            facts["surroundings"] = {"content": one.surroundings_digest}
+        inputs |= {
+            f"volume{number}.{key}": fact
+            for key, fact in (facts | task.training_facts(one)).items()
+        }
+    untracked = {
+        **dict.fromkeys(("steps", "records", "init_from", "segmentation"), True),
+        "model": {"adaptive_norm"},
+        "backend": _OF_SPEED if job.run.backend.server_ranks else True,  # only those depend on it
+    }
+    return Provenance.of(job.revision, job.run, inputs, untracked | task.untracked)
 
 
 def _normalisation(

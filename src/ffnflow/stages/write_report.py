@@ -12,9 +12,9 @@ from ffnflow.report.page import render, versions
 from ffnflow.report.results import RunResult
 from ffnflow.report.tables import as_csv, result_tables, stage_table
 from ffnflow.report.verdict import judge
+from ffnflow.runtime.machine import Machine
 from ffnflow.settings import jobs
 from ffnflow.settings.config import Config
-from ffnflow.stages.runner import Machine
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +47,10 @@ def _summary(run: RunResult) -> dict[str, Any]:
         "backend": training.backend,
         "stopped_early": training.steps < training.run.steps,
         "model_step": run.step,
-        "validation": _scores(run, "validation"),
-        "test": _scores(run, "test"),
+        "validation": {},
+        "test": {},
+        **{role: run.task.summary(result) for role, result in run.roles.items()},
     }
-
-
-def _scores(run: RunResult, role: str) -> dict[str, Any]:
-    scores = run.scores(role)
-    if run.task != "mask" or not scores:
-        return scores
-    overall = {key: value for key, value in scores.items() if not key[-1].isdigit()}
-    return {**run.by_class(role), **overall, "confusion": run.confusion(role).tolist()}
 
 
 def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str, Any]:
@@ -80,9 +73,8 @@ def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str
     for run in runs:
         if run.segments:  # as chosen
             chosen = run.roles[str(run.main_role)]["settings"]
-            settings[run.name]["segmentation"] = chosen | (
-                {"evaluate": True} if run.task == "ffn" else {}
-            )
+            was_asked_for = {"evaluate": True} if run.task.is_chosen_by_patches else {}
+            settings[run.name]["segmentation"] = chosen | was_asked_for
     parts = {"volumes": volumes, "runs": settings, "report": job.settings, **job.sections}
     unused = {"allow_cpu": True, "segmentation": True, "coordinates": {"ranks"}}
     return Config.model_validate(parts).model_dump(mode="json", exclude=cast(Any, unused))

@@ -1,1 +1,1 @@
-"""What the loop can learn. A task supplies networks, examples, a loss and scores."""
+"""What a network can learn. Each task is a folder, and the rest knows it only as a `Task`."""

@@ -7,9 +7,9 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.geometry import Vec3
 from ffnflow.settings.training import BackendSettings
+from ffnflow.volumes.normalised import NormalisedVolume
 
 T = TypeVar("T")
 

@@ -5,13 +5,14 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from ffnflow import layout
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
-from ffnflow.settings.volumes import VolumeRow, VolumeSource
+from ffnflow.settings.volumes import Role, VolumeRow, VolumeSource
 from ffnflow.volumes.labelled import LabelledVolume
-from ffnflow.volumes.references import location, split_options, split_reference
+from ffnflow.volumes.references import split_options, split_reference
 from ffnflow.volumes.volume import Volume, open_volume
 
 
@@ -41,17 +42,21 @@ class Header:
 
     def files(self, *keys: str) -> list[Path]:
         """The files behind these keys of the row, or behind all of them."""
-        references = self.row.references
-        return sorted(
-            {input_file(references[key]) for key in keys or references if key in references}
-        )
+        found = []
+        for key, reference in self.row.references.items():
+            if keys and key not in keys:
+                continue
+            is_as_given = key in self.arrays and not self.arrays[key].is_slow
+            found += self.arrays[key].files if is_as_given else [split_reference(reference)[0]]
+        return found
 
     def truth(self) -> VolumeSource:
         """For jobs that read labels alone. With those placed, not even the voxel size matters."""
         unused = ("voxel_size", "mean", "stddev", "membrane", "weights", "foreground")
         source = self.row.source(*unused)
         # Only the image's header is read, so these jobs need not wait for its staging.
-        return source.model_copy(update={"offset": self.offset, "image": self.given.image})
+        placed = {"offset": self.offset, "box": str(self.image_box.shift(self.offset))}
+        return source.model_copy(update={"image": self.given.image, **placed})
 
     def check_room(self, radius: Vec3, margin: Vec3, run: str, fov: Vec3) -> None:
         if (self.label_box.shrink(radius) & self.image_box.shrink(margin)).voxels:
@@ -79,7 +84,7 @@ def read_header(row: VolumeRow, predicted: Collection[str] = ()) -> Header:
     except UserError as error:
         raise UserError(f"Volume {row.name!r}: {error}") from None
     given = row.with_references({key: array.reference for key, array in arrays.items()})
-    unread = [*predicted, *["labels", "offset"] * (row.role == "predict")]
+    unread = [*predicted, "labels", "offset"] if row.role == "predict" else predicted
     volume = LabelledVolume(given.model_copy(update=dict.fromkeys(unread)))
     if row.skeletons:
         volume.skeletons(row.skeletons)  # to refuse a wrong unit now
@@ -112,20 +117,27 @@ def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
                 f"corner of its image ({show(header.image_shape)}). If that is meant, give "
                 "`offset: 0`."
             )
-    for a, b in itertools.combinations(headers, 2):
-        key = "labels" if a.row.labels and b.row.labels else "image"
-        ours, theirs = (
-            one.label_box.shift((0, 0, 0) if key == "labels" else one.offset) for one in (a, b)
-        )
-        if a.row.role == b.row.role or not (shared := ours & theirs).voxels:
-            continue
-        if split_reference(a.given.references[key]) == split_reference(b.given.references[key]):
-            where = shared.shift(a.offset) if key == "labels" else shared
-            yield (
-                f"The {a.row.role} volume {a.row.name!r} and the {b.row.role} volume "
-                f"{b.row.name!r} overlap in {where}, so "
-                "the scores will look better than they are."
-            )
+    yield from _overlaps(headers)
+
+
+def _overlaps(headers: Sequence[Header]) -> Iterator[str]:
+    by_role = [[one for one in headers if one.row.role == role] for role in get_args(Role)]
+    arrays = {
+        header.row.name: {key: split_reference(to) for key, to in header.given.references.items()}
+        for header in headers
+    }
+    for roles in itertools.combinations(by_role, 2):
+        for a, b in itertools.product(*roles):
+            key = "labels" if a.row.labels and b.row.labels else "image"
+            if arrays[a.row.name][key] != arrays[b.row.name][key]:
+                continue
+            theirs = b.label_box.shift(a.offset if key == "labels" else b.offset)
+            if (shared := a.label_box.shift(a.offset) & theirs).voxels:
+                yield (
+                    f"The {a.row.role} volume {a.row.name!r} and the {b.row.role} volume "
+                    f"{b.row.name!r} overlap in {shared}, so the scores will look better than "
+                    "they are."
+                )
 
 
 def example_name(reference: str) -> str | None:
@@ -143,12 +155,3 @@ def open_arrays(row: VolumeRow, predicted: Iterable[str]) -> dict[str, Volume]:
         if row.scale and takes_scale and split_options(reference)[1].scale is None:
             arrays[key] = open_volume(f"{reference}[scale={row.scale}]")
     return arrays
-
-
-def is_users_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_relative_to(layout.RESULTS)
-
-
-def input_file(reference: str) -> Path:
-    path = split_reference(reference)[0]
-    return location(reference) if is_users_folder(path) else path

@@ -1,5 +1,6 @@
 """`open_volume`: the one way to read voxels, lazily and by box."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +11,13 @@ import numpy as np
 
 from ffnflow.errors import UserError, raise_if_passing
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, vec3
+from ffnflow.settings import limits
 from ffnflow.volumes import preparation
 from ffnflow.volumes.formats.chunked import is_chunked, open_chunked
 from ffnflow.volumes.formats.hdf5 import open_hdf5
 from ffnflow.volumes.formats.sections import TIFF_SUFFIXES, open_sections, open_tiff, section_files
 from ffnflow.volumes.formats.stored import Read, Stored
-from ffnflow.volumes.references import OPTIONS, split_options, split_reference
+from ffnflow.volumes.references import HEADERS, OPTIONS, location, split_options, split_reference
 
 DEFAULT_CACHE_BYTES = 16 << 20
 
@@ -32,6 +34,15 @@ class Volume:
     levels: int = 0  # of the pyramid that it is one of
     is_slow: bool = False  # to read at random
     notes: tuple[str, ...] = ()  # for the user
+    linked: tuple[Path, ...] = ()  # other files that hold its voxels
+
+    @property
+    def files(self) -> list[Path]:
+        """The files and folders that it is read from."""
+        own = location(self.reference)
+        groups = own.parents[:2] if own.is_dir() else []  # they may state its scale
+        headers = [group / name for group in groups for name in HEADERS if (group / name).is_file()]
+        return [own, *headers, *self.linked]
 
     @property
     def box(self) -> Box:
@@ -161,7 +172,7 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
     """Read an array's header. Up to `cache_bytes` of its chunks stay in memory."""
     (path, dataset), options = split_reference(reference), split_options(reference)[1]
     if not path.exists():
-        hint = f" The options in brackets are {OPTIONS}." * str(path).endswith("]")
+        hint = f" The options in brackets are {OPTIONS}." if str(path).endswith("]") else ""
         raise UserError(f"{path} does not exist (looked for {path.absolute()}).{hint}")
     try:
         stored = _open_stored(path, dataset, options.scale, cache_bytes)
@@ -171,6 +182,11 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise_if_passing(error)
         raise UserError(f"Cannot open {path}: {str(error).split(' [')[0]}") from None
+    if (voxels := math.prod(stored.shape)) > limits.VOLUME_VOXELS:
+        raise UserError(
+            f"{reference} declares {voxels:.0e} voxels, and a volume may have "
+            f"{limits.VOLUME_VOXELS:.0e}. Is its header damaged?"
+        )
     if options.scale and not stored.levels:
         raise UserError(f"{reference}: that array has only one scale.")
     if options.bad:
@@ -178,7 +194,7 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
     if options.equalise:
         stored = preparation.equalised(stored, cache_bytes)
     native = np.dtype("u1") if stored.dtype.kind == "b" else stored.dtype.newbyteorder("=")
-    facts = stored.levels, stored.is_slow, stored.notes
+    facts = stored.levels, stored.is_slow, stored.notes, stored.linked
     return Volume(reference, vec3(stored.shape), native, stored.attributes, stored.read, *facts)
 
 
@@ -189,12 +205,15 @@ def _open_stored(path: Path, dataset: str | None, scale: int | None, cache_bytes
         return open_hdf5(path, dataset, cache_bytes)
     if dataset is None and path.is_file() and path.suffix.lower() in TIFF_SUFFIXES:
         return open_tiff(path, cache_bytes)
-    files = section_files(path) if path.is_dir() else [path] * (path.suffix.lower() == ".png")
+    files = [path] if path.suffix.lower() == ".png" else []
+    if path.is_dir():
+        files = section_files(path)
     if files and dataset is None:
         return open_sections(files, cache_bytes)
     if files or path.suffix.lower() in TIFF_SUFFIXES:
         raise UserError(f"{path} has no datasets. Give its path without `:{dataset}`.")
+    hint = " Unpack it first." if path.suffix.lower() in (".gz", ".zip", ".tar") else ""
     raise UserError(
         f"{path} is none of HDF5, Zarr, N5, Neuroglancer precomputed, TIFF, or a folder of PNG or "
-        f"TIFF sections.{' Unpack it first.' * (path.suffix.lower() in ('.gz', '.zip', '.tar'))}"
+        f"TIFF sections.{hint}"
     )

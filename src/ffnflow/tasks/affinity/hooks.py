@@ -3,10 +3,9 @@
 import logging
 from pathlib import Path
 
-import h5py
 import numpy as np
 
-from ffnflow.artifacts.atomic import atomic_path, remove_partial_files
+from ffnflow.artifacts.atomic import atomic_hdf5, remove_partial_files
 from ffnflow.models.unet import EMBEDDING
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.dense import AnyUNet
@@ -47,7 +46,7 @@ class Snapshots(Hook):
         arrays |= {"raw": batch.image, "targets": batch.targets, "weights": batch.weights}
         arrays["labels"] = np.stack([example.labels for example in examples])[..., None]
         path = self._folder / f"batch_{view.step}.hdf"
-        with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+        with atomic_hdf5(path) as file:
             file.attrs.update(
                 loss=loss,
                 volumes=[example.volume.source.name for example in examples],
@@ -92,8 +91,3 @@ class PipelineProfile(TableHook):
             f"{step} {1000 * np.mean(seconds):.1f}" for step, seconds in timings_by_step.items()
         )
         log.info(f"step {view.step}, ms for an example: {'  '.join(shown)}")
-
-
-def affinity_hooks(run: AffinityRun, folder: Path) -> list[Hook]:
-    profile = PipelineProfile(folder / "pipeline.csv", run.records.pipeline_steps)
-    return [Snapshots(folder / "snapshots", run), profile]

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffnflow.artifacts.documents import Arrays
-from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.augment.image import augmented_image
 from ffnflow.augment.transform import Cut, Transform
 from ffnflow.errors import UserError
@@ -20,6 +19,7 @@ from ffnflow.settings.affinity import AffinityRun
 from ffnflow.tasks.affinity.targets import affinities, affinity_mask, balanced, grow_boundary
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.patches import Batch, PatchStream
+from ffnflow.volumes.normalised import NormalisedVolume
 
 _TRANSFORMS, _PLACES = 100, 20  # tries for one example, and for each of its transforms
 

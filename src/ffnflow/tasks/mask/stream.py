@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffnflow.artifacts.documents import Arrays
-from ffnflow.artifacts.statistics import NormalisedVolume
 from ffnflow.augment.image import augmented_image
 from ffnflow.augment.transform import Transform
 from ffnflow.geometry import Box, Window
@@ -15,6 +14,7 @@ from ffnflow.metrics.overlays import overlays
 from ffnflow.settings.mask import MaskRun
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.patches import Batch, PatchStream
+from ffnflow.volumes.normalised import NormalisedVolume
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class View:
 
     @property
     def scores(self) -> dict[str, float]:
-        return self.task.scores(self.counts)
+        return self.trainable.scores(self.counts)
 
     @property
     def loss(self) -> float:

@@ -47,7 +47,9 @@ def open_chunked(path: Path, dataset: str | None, scale: int | None, cache_bytes
     array = _open({"driver": driver}, folder, cache_bytes)
     axes, attributes = (_of_n5 if driver == "n5" else _of_zarr)(folder, array)
     is_empty = all(child.name in HEADERS for child in folder.iterdir())
-    notes = (f"{folder} holds no chunks, so it is blank. Is the copy complete?",) * is_empty
+    notes = (
+        (f"{folder} holds no chunks, so it is blank. Is the copy complete?",) if is_empty else ()
+    )
     return replace(_stored(array, attributes, axes), levels=len(levels), notes=notes)
 
 
@@ -158,7 +160,7 @@ def _open_precomputed(folder: Path, scale: int | None, cache_bytes: int) -> Stor
     names = os.listdir(chunks) if (chunks := folder / level["key"]).is_dir() else []
     if not (suffixes := {os.path.splitext(name)[1] for name in names if name[0] != "."}):
         raise UserError(f"{chunks} holds no chunks. Is the copy complete?")
-    for suffix in suffixes & _UNPACKERS.keys():
+    if suffix := min(suffixes & _UNPACKERS.keys(), default=None):
         raise UserError(
             f"Chunks in {chunks} are {suffix} files, as CloudVolume writes them to a disk. Unpack "
             f"them with `{_UNPACKERS[suffix]}`, or write with compress=False."

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,9 +42,21 @@ def open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> Stored:
             attributes["resolution"] = nanometres(size, "um", "zyx"[-len(size) :])
     is_slow = math.prod(array.chunks or ()) > _LARGEST_QUICK_CHUNK
     stored = Stored(array.shape or (), array.dtype, array.__getitem__, attributes, axes, 0, is_slow)
+    stored = replace(stored, linked=_linked_files(array, path))
     if has_supervoxels and dataset == "stack":
         return _as_neurons(stored, file["transforms"][:], path)
     return stored
+
+
+def _linked_files(array: h5py.Dataset, path: Path) -> tuple[Path, ...]:
+    """Behind an external link, a virtual dataset or external storage. Their names stay relative
+    if `path` is, so that they are the same in a copy of the project."""
+    home = Path(array.file.filename)
+    sources = array.virtual_sources() if array.is_virtual else []
+    files = {home, *(home.parent / one.file_name for one in sources if one.file_name != ".")}
+    files |= {Path(name) for name, *_ in array.external or ()}
+    named = {path.parent / os.path.relpath(file, path.parent) for file in files}
+    return tuple(sorted(named - {path}))
 
 
 def _axes(array: h5py.Dataset) -> str | None:

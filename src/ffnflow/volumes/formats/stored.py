@@ -32,6 +32,7 @@ class Stored:
     levels: int = 0  # of its pyramid
     is_slow: bool = False  # to read at random
     notes: tuple[str, ...] = ()  # for the user
+    linked: tuple[Path, ...] = ()  # other files that hold its voxels
 
 
 class SeveralArrays(UserError):

@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Iterator
 
 from ffnflow.augment.orientation import Orientation, axis_orders
-from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, show, vec3
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.dense import AnyUNet
 from ffnflow.volumes.headers import Header
 
 
-def check_room(name: str, run: AffinityRun, header: Header) -> None:
+def lack_of_room(run: AffinityRun, header: Header) -> Iterator[str]:
     if _fits(run, header, run.sampling.pad):
         return
     image, output = _needs(run, header)
@@ -19,8 +18,8 @@ def check_room(name: str, run: AffinityRun, header: Header) -> None:
     if _fits(run, header, image):
         pad = next(n for n in itertools.count() if _fits(run, header, (n, n, n)))
         cures.append(f"sampling.pad: {pad}")
-    raise UserError(
-        f"runs.{name}: with its augmentation, an example needs {show(image)} voxels of image "
+    yield (
+        f"model.fov: with its augmentation, an example needs {show(image)} voxels of image "
         f"around {show(output)} of labels, but {header.row.name!r} has "
         f"{show(header.image_box.shape)} around {show(header.label_box.shape)}. Use "
         f"{', or '.join([*cures, 'a larger volume'])}."

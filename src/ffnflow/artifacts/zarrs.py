@@ -1,0 +1,91 @@
+"""Writes Zarr 3 groups and arrays, through TensorStore."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffnflow.artifacts.atomic import write_text
+from ffnflow.volumes.formats.stored import file_store
+
+BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CODECS = (BYTES, {"name": "zstd", "configuration": {"level": 1}})
+_TABLE_ROWS = 1 << 22  # in one file
+
+
+def zarr_attributes(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "zarr.json").read_bytes()).get("attributes", {})
+
+
+def mark_zarr_group(folder: Path, stamp: Mapping[str, Any]) -> None:
+    group = {"zarr_format": 3, "node_type": "group", "attributes": stamp}
+    write_text(folder / "zarr.json", json.dumps(group))
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # as TensorStore reports a full disk
+        raise OSError(f"Cannot write to {folder}: {str(error).split(' [')[0]}") from None
+
+
+def open_zarr_array(folder: Path, **creation: Any) -> Any:
+    """With `metadata`, it is created unless it exists. Several processes may try at once."""
+    import tensorstore
+
+    spec = {"driver": "zarr3", "kvstore": file_store(folder), **creation}
+    return tensorstore.open(spec, create=bool(creation), open=True).result()
+
+
+def create_zarr_array(
+    folder: Path,
+    shape: Sequence[int],
+    dtype: str,
+    chunks: Sequence[int],
+    attributes: Mapping[str, Any],
+    codecs: Sequence[Any] = _CODECS,
+) -> Any:
+    metadata = {
+        "shape": shape,
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+        "codecs": codecs,
+        "attributes": attributes,
+        **({"dimension_names": list("zyxc")[: len(shape)]} if len(shape) >= 3 else {}),
+    }
+    with writing_to(folder):
+        return open_zarr_array(folder, metadata=metadata)
+
+
+def sharding(chunks: Sequence[int], codecs: Sequence[Any] = _CODECS) -> list[Any]:
+    index = [BYTES, {"name": "crc32c"}]
+    inner = {"chunk_shape": chunks, "codecs": codecs, "index_codecs": index}
+    return [{"name": "sharding_indexed", "configuration": inner}]
+
+
+def create_sharded_array(
+    folder: Path,
+    shape: Sequence[int],
+    dtype: str,
+    shard: Sequence[int],
+    attributes: Mapping[str, Any],
+) -> Any:
+    """A shard is one file. Its chunks, which are read one by one, have sides of about 64."""
+    chunks = [next(n for n in range(min(size, 48), size + 1) if size % n == 0) for size in shard]
+    return create_zarr_array(folder, shape, dtype, shard, attributes, sharding(chunks))
+
+
+def write_zarr(view: Any, array: np.ndarray, folder: Path) -> None:
+    import tensorstore
+
+    with writing_to(folder), tensorstore.Transaction() as together:  # so each shard is written once
+        view.with_transaction(together).write(array).result()
+
+
+def write_zarr_table(folder: Path, table: np.ndarray, rows: int = _TABLE_ROWS) -> None:
+    chunks = (min(max(len(table), 1), rows), *table.shape[1:])
+    write_zarr(create_zarr_array(folder, table.shape, table.dtype.name, chunks, {}), table, folder)

@@ -1,0 +1,71 @@
+"""The commands that take a segmentation or another volume: score, export and view."""
+
+import argparse
+import json
+import threading
+import webbrowser
+from contextlib import suppress
+from pathlib import Path
+
+from ffnflow.cli.parser import UNSEGMENTED, given
+from ffnflow.runtime.machine import Machine
+from ffnflow.settings.base import explained
+from ffnflow.settings.exports import ExportSettings
+from ffnflow.settings.volumes import SkeletonSource, VolumeSource
+from ffnflow.volumes.references import split_reference
+from ffnflow.volumes.skeletons import is_skeleton_path
+
+
+def score(arguments: argparse.Namespace) -> None:
+    from ffnflow.evaluation.score import score, score_skeletons
+
+    if is_skeleton_path(Path(arguments.truth).expanduser()):
+        source = SkeletonSource(path=arguments.truth, unit=arguments.unit)
+        scores, treatment = score_skeletons(source, arguments.segmentation), "omit"
+        remark = "An edge with an unsegmented end is omitted."
+    else:
+        treatment = arguments.unsegmented
+        scores = score(arguments.truth, arguments.segmentation, treatment)
+        remark = f"Unsegmented voxels ({1 - scores['coverage']:.2%}) {UNSEGMENTED[treatment]}."
+    if arguments.json:
+        print(json.dumps({**scores, "unsegmented": treatment}))
+        return
+    for key, value in scores.items():
+        print(f"{key:24}{value:.4f}" if isinstance(value, float) else f"{key:24}{value}")
+    print(remark)
+
+
+def export(arguments: argparse.Namespace) -> None:
+    from ffnflow.export.exporting import export
+
+    with explained("export"):
+        settings = ExportSettings(**given(arguments, ExportSettings.model_fields))
+    machine = Machine.here(arguments.comm)
+    if settings.format != "webknossos":  # which has no blocks to finish
+        machine.listen_for_stop()
+    export(
+        arguments.volume,
+        arguments.output.expanduser().absolute(),
+        settings,
+        machine,
+        arguments.overwrite,
+    )
+
+
+def view(arguments: argparse.Namespace) -> None:
+    from ffnflow.export.viewer import serving
+
+    layers = {"truth": arguments.truth} if arguments.truth else {}
+    for number, reference in enumerate(arguments.segmentations, 1):
+        name = split_reference(reference)[0].stem
+        layers[f"{name} {number}" if name in (*layers, "image") else name] = reference
+    with explained("view"):
+        image = VolumeSource(name="image", image=arguments.image, voxel_size=arguments.voxel_size)
+    with (
+        serving(image.image, layers, arguments.port, image.voxel_size) as address,
+        suppress(KeyboardInterrupt),
+    ):
+        print(f"Open {address}\nCtrl-C ends it.", flush=True)
+        if arguments.browser:
+            webbrowser.open(address)
+        threading.Event().wait()

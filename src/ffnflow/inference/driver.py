@@ -1,0 +1,200 @@
+"""Applies a model to a volume: in parts, on any number of ranks, and on from where it stopped."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffnflow.artifacts import zarrs
+from ffnflow.artifacts.code import code_digests
+from ffnflow.artifacts.documents import Arrays, read_archive, write_archive
+from ffnflow.artifacts.groups import SEGMENTATION
+from ffnflow.artifacts.models import weights_digest
+from ffnflow.artifacts.output import OtherResult, Output
+from ffnflow.artifacts.parts import EVERYTHING, JobShare, Step, work_through
+from ffnflow.artifacts.provenance import Provenance
+from ffnflow.artifacts.segmentations import describe_filters, read_merges, read_tally
+from ffnflow.errors import UserError
+from ffnflow.geometry import Box, Vec3, round_up, vec3
+from ffnflow.inference import version_1
+from ffnflow.inference.method import Method
+from ffnflow.inference.stitcher import Stitcher
+from ffnflow.runtime.machine import Machine, import_tensorflow
+from ffnflow.segmentation.agglomeration import segments_of
+from ffnflow.settings import limits
+from ffnflow.settings.base import Settings
+from ffnflow.settings.cards import AnyCard
+from ffnflow.settings.jobs import ApplyJob
+from ffnflow.settings.segmentation import BlockSettings, GraphSettings
+from ffnflow.volumes.references import location
+
+log = logging.getLogger(__name__)
+
+_SHARD_OF_WHOLE = 256
+# A new threshold changes only the labels, which follow from the stored graph.
+_UNTRACKED = {"card": {"step": True, "segmentation": {"threshold"}}}
+
+
+class _Recipe(Settings):
+    card: AnyCard
+    blocks: BlockSettings | None
+
+
+def provenance_of(method: Method) -> Provenance:
+    card, blocks = method.card, method.blocks
+    settings = None
+    if not blocks.is_whole:
+        overlap = vec3(max(n, 1) for n in blocks.overlap)  # 0 is derived, for a 2-D model
+        settings = BlockSettings(block=blocks.size, overlap=overlap)
+    code = code_digests(card.model.code)
+    model = {"the model's weights": weights_digest(method.weights), "the network's code": code}
+    recipe = _Recipe(card=card, blocks=settings)
+    return Provenance.of(ApplyJob.revision, recipe, model | method.image.content, _UNTRACKED)
+
+
+class Driver:
+    """Every rank makes one, and calls `run`, or one job after another calls `step` and `finish`.
+
+    `earlier` is where to look for the result of a shorter method, if not at `path`.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        path: Path,
+        machine: Machine,
+        other_result: OtherResult = "refuse",
+        redo: bool = False,
+        batch_size: int | None = None,
+        earlier: Path | None = None,
+    ) -> None:
+        self.method, self.machine, self.batch_size = method, machine, batch_size
+        self.steps = method.steps(self)
+        if (count := max(step.parts for step in self.steps)) > limits.PARTS:
+            raise UserError(
+                f"That would be {count:,} {self.steps[0].nouns}, and there may be "
+                f"{limits.PARTS:,}. Choose larger ones, or a smaller box."
+            )
+        self.output = machine.comm.ask_chief(self._output_of, method, path)
+        self.output.other_result, self.output.redo = other_result, redo
+        self.earlier = machine.comm.ask_chief(self._find_shorter, earlier or path)
+        if self.earlier and not earlier and other_result == "refuse":
+            self.output.other_result = "set aside"
+        self.seconds: dict[str, float] = {}  # of each step, over all ranks and starts
+
+    def run(self) -> None:
+        with self.output.writing(self.machine.comm):
+            for number in range(len(self.steps)):
+                self._step(number, EVERYTHING)
+            self._finish()
+
+    def step(self, number: int, share: JobShare) -> None:
+        with self.output.writing(self.machine.comm, share):
+            self._step(number, share)
+
+    def finish(self, relabel: bool = False) -> None:
+        with self.output.writing(self.machine.comm):
+            self._finish(relabel)
+
+    def start_network(self) -> None:
+        """A step that runs the network calls this first, on every rank."""
+        import_tensorflow()
+        from ffnflow.runtime.devices import claim_device_to_infer
+
+        claim_device_to_infer(self.machine)
+        image, blocks = self.method.image, self.method.blocks
+        is_held = blocks.is_whole and self.method.kind == SEGMENTATION
+        image.volume.scales = self.machine.comm.ask_chief(image.scales, is_held)
+        if image.volume.image_volume.is_slow and max(blocks.counts[1:]) > 2:
+            log.warning(
+                f"Warning: each block reads whole sections of {image.source.image}. The workflow "
+                "copies such an image to Zarr first, and so can `ffnflow export`."
+            )
+
+    def array(
+        self, folder: Path, dtype: str, *channels: int, part: Vec3 | None = None, **attributes: Any
+    ) -> Any:
+        """One of the image's shape and place, indexed like the image. It is created if need be.
+        Each `part`, or else each block, is a file, so that no two writers meet."""
+        image, blocks = self.method.image, self.method.blocks
+        if not part and blocks.is_whole:
+            part = vec3(min(n, _SHARD_OF_WHOLE) for n in round_up(blocks.size, (64, 64, 64)))
+        shape, shard = (*image.box.shape, *channels), (*(part or blocks.size), *channels)
+        array = zarrs.create_sharded_array(
+            folder, shape, dtype, shard, image.placement | attributes
+        )
+        return array.translate_to[*image.box.start, *(0 for _ in channels)]
+
+    def write(self, array: Any, box: Box, values: np.ndarray) -> None:
+        zarrs.write_zarr(array[box.slices], values, self.output.path)
+
+    def write_piece(self, index: int, piece: Arrays, tally: Mapping[str, float]) -> None:
+        """A block's fragments and their graph, as `segmentation.stitching` cuts them."""
+        write_archive(self._piece(index), "block", tally, piece, compress=True)
+
+    def read_piece(self, index: int, prefix: str) -> tuple[dict[str, float], Arrays]:
+        return read_archive(self._piece(index), "block", prefix)
+
+    def _piece(self, index: int) -> Path:
+        return self.output.work / "pieces" / str(index // 1000) / f"{index}.npz"
+
+    def _step(self, number: int, share: JobShare) -> None:
+        if not self.output.is_current:
+            self.machine.comm.ask_chief(self._note_finished, self.steps[:number])
+            step = self.steps[number]
+            work_through(step, self.output.journal(step.name), self.machine, share)
+
+    def _finish(self, relabel: bool = False) -> None:
+        comm, output = self.machine.comm, self.output
+        if not output.is_current:
+            comm.ask_chief(self._note_finished, self.steps)
+        if self.method.kind == SEGMENTATION:
+            Stitcher(self).run(relabel)
+        if not output.is_current:
+            comm.ask_chief(output.publish)
+        comm.ask_chief(output.tidy_up)
+
+    def announce(self) -> None:
+        """Says what the finished result holds."""
+        path, settings = self.output.path, self.method.card.segmentation
+        if self.machine.comm.rank:
+            return
+        if not isinstance(settings, GraphSettings):
+            log.info(f"{path} is complete.")
+            return
+        (fragments, merges), tally = read_merges(path), read_tally(path)
+        threshold = settings.threshold_or_usual
+        if "seeds" in tally:
+            log.info(f"{describe_filters(tally)} That took {tally.get('passes', 0):,} passes.")
+        if not fragments:
+            log.warning("Warning: the segmentation is empty.")
+        log.info(
+            f"{path} has {segments_of(fragments, merges, threshold).max():,} segments of "
+            f"{fragments:,} fragments, at the threshold {threshold:g}."
+        )
+
+    def _note_finished(self, steps: list[Step]) -> None:
+        for step in steps:
+            journal = self.output.journal(step.name)
+            if missing := len(journal.waiting(step.parts)):
+                raise UserError(
+                    f"{missing:,} {step.nouns} of {self.output.path} have not been through the "
+                    f"{step.name}. Has the image or the model just changed? Start again."
+                )
+            self.seconds[step.name] = journal.seconds()
+
+    @staticmethod
+    def _output_of(method: Method, path: Path) -> Output:
+        inputs = [location(reference) for reference in method.image.source.references.values()]
+        output = Output(path, method.kind, provenance_of(method), inputs)
+        if "made_from" in (stamp := method.kind.stamp_of(path)) and "provenance" not in stamp:
+            output.version_1_digest = version_1.digest_of(method)
+        return output
+
+    def _find_shorter(self, path: Path) -> tuple[Method, Path] | None:
+        fitting = (
+            one for one in self.method.shorter() if self._output_of(one, path).holds_result()
+        )
+        return next(((one, path) for one in fitting), None)

@@ -1,0 +1,154 @@
+"""Joins the blocks' pieces into a graph and fragments, and writes the labels for a threshold."""
+
+import json
+import operator
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ffnflow import layout
+from ffnflow.artifacts import zarrs
+from ffnflow.artifacts.atomic import discard
+from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.groups import GRAPH, SEGMENTATION, members
+from ffnflow.artifacts.parts import Journal, Step, Worker, work_through
+from ffnflow.artifacts.segmentations import Edges, read_merges
+from ffnflow.geometry import negate
+from ffnflow.metrics.counts import Counts
+from ffnflow.segmentation.agglomeration import segments_of
+from ffnflow.segmentation.stitching import join, numbered
+from ffnflow.volumes.volume import open_volume
+
+if TYPE_CHECKING:
+    from ffnflow.inference.driver import Driver
+
+
+class Stitcher:
+    """Every rank calls `run`. It needs no network."""
+
+    def __init__(self, driver: "Driver") -> None:
+        self._driver, self._output, self._comm = driver, driver.output, driver.machine.comm
+        self._blocks = driver.method.blocks
+        self._threshold = driver.method.card.segmentation.threshold_or_usual
+        self._patch = driver.output.work / f"threshold-{self._threshold!r}"
+
+    def run(self, relabel: bool) -> None:
+        started, ask_chief = time.monotonic(), self._comm.ask_chief
+        if not self._output.is_current:
+            if not ask_chief(SEGMENTATION.stamp_of, self._output.draft):
+                self._join_graphs()
+            fragments = Step("fragments", "blocks of fragments", len(self._blocks), self._number)
+            work_through(fragments, self._output.journal(fragments.name), self._driver.machine)
+        if ask_chief(self._old_threshold) != self._threshold or relabel:
+            ask_chief(self._write_lookups)
+            labels = Step("labels", "blocks of labels", len(self._blocks), self._label)
+            # The journal lies in the array, so that neither outlasts the other.
+            work_through(
+                labels, Journal(self._patch / "labels" / layout.WORK), self._driver.machine
+            )
+            ask_chief(self._take_labels)
+        self._driver.seconds["stitch"] = time.monotonic() - started
+
+    def _join_graphs(self) -> None:
+        tally = Counts()
+
+        def read(index: int, prefix: str) -> Arrays:
+            nonlocal tally
+            counts, arrays = self._driver.read_piece(index, prefix)
+            if prefix == "graph":
+                tally += counts
+            return arrays
+
+        before, edges = join(self._blocks, read, self._comm)
+        self._comm.ask_chief(
+            self._write_graph, before, edges, self._comm.combine(tally, operator.add)
+        )
+
+    def _write_graph(self, before: np.ndarray, edges: Edges, tally: Counts) -> None:
+        driver, draft = self._driver, self._output.draft
+        seeds = driver.read_piece(0, "seeds")[1].get("seeds", np.empty((0, 3), int))
+        tables = dict(zip(GRAPH, (*edges, *driver.method.merge(edges), seeds), strict=True))
+        for name, table in (tables | {"block_starts": before}).items():
+            zarrs.write_zarr_table(draft / name, table)
+        tally += {"inference_seconds": sum(driver.seconds.values())}
+        SEGMENTATION.stamp(draft, {"tally": json.dumps(tally), "fragment_count": int(before[-1])})
+
+    def _number(self) -> Worker:
+        driver, draft = self._driver, self._output.draft
+        before = zarrs.open_zarr_array(draft / "block_starts").read().result()
+        stored = driver.array(draft / "fragments", "uint32" if self._blocks.is_whole else "uint64")
+
+        def write(index: int) -> None:
+            own = driver.read_piece(index, "fragments")[1]["fragments"]
+            fragments = numbered(own, before[index]).astype(stored.dtype.numpy_dtype)
+            driver.write(stored, self._blocks[index], fragments)
+
+        return Worker(write)
+
+    def _old_threshold(self) -> float | None:
+        """None unless there are labels, and all of them."""
+        home = self._output.home
+        is_damaged = self._output.is_current and "labels" in self._output.lost_members()
+        if is_damaged or "labels" not in members(home):
+            return None
+        return float(open_volume(f"{home}:labels").attributes["threshold"])
+
+    def _write_lookups(self) -> None:
+        """Each fragment's segment. That for the old labels tells whether they were proofread."""
+        count, merges = read_merges(self._output.home)
+        for threshold in {self._threshold, self._old_threshold()} - {None}:
+            assert threshold is not None
+            lookup = segments_of(count, merges, threshold).astype(np.uint64)
+            discard(folder := self._lookup(threshold))
+            zarrs.write_zarr_table(folder, lookup, rows=1 << 16)  # each block reads a few
+
+    def _lookup(self, threshold: float) -> Path:
+        return self._patch / "lookup" / f"{threshold:g}"
+
+    def _label(self) -> Worker:
+        driver, home, old_threshold = (
+            self._driver,
+            self._output.home,
+            self._comm.ask_chief(self._old_threshold),
+        )
+        stored = driver.array(self._patch / "labels", "uint64", threshold=self._threshold)
+        fragments = open_volume(f"{home}:fragments")
+
+        def write(index: int) -> None:
+            box = self._blocks[index].shift(negate(self._blocks.box.start))
+            ids = fragments.read(box)
+            driver.write(
+                stored, self._blocks[index], _looked_up(ids, self._lookup(self._threshold))
+            )
+            if old_threshold is not None:
+                as_written = _looked_up(ids, self._lookup(old_threshold))
+                if (open_volume(f"{home}:labels").read(box) != as_written).any():
+                    (self._patch / "labels" / layout.WORK).mkdir(exist_ok=True)
+                    (self._patch / "labels" / layout.WORK / "proofread").touch()
+
+        return Worker(write)
+
+    def _take_labels(self) -> None:
+        """Labels that someone has changed are never deleted."""
+        home = self._output.home
+        is_proofread = (self._patch / "labels" / layout.WORK / "proofread").exists()
+        is_unchecked = "labels" in members(home) and self._old_threshold() is None
+        if home.is_dir():
+            zarrs.mark_zarr_group(home / "lookup", {})
+        names = [f"lookup/{self._threshold:g}", "labels"]
+        self._output.amend(
+            self._patch, names, keep="labels" if is_proofread or is_unchecked else None
+        )
+        if home.is_dir():
+            discard(home / "labels" / layout.WORK)
+
+
+def _looked_up(fragments: np.ndarray, lookup: Path) -> np.ndarray:
+    """A block's ids lie close together, so only their part of the table is read."""
+    last = int(fragments.max())
+    before = int(fragments.min(initial=max(last, 1), where=fragments != 0)) - 1
+    table: Any = zarrs.open_zarr_array(lookup)[before : last + 1].read().result()
+    table[0] = 0
+    return table[np.maximum(fragments, before) - before]

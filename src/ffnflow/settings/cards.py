@@ -1,0 +1,64 @@
+"""A saved model's card: all but its weights."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ffnflow.geometry import VoxelSize
+from ffnflow.settings.affinity_networks import AnyAffinityNetwork
+from ffnflow.settings.base import Settings
+from ffnflow.settings.ffn import Thresholds, flood_problems
+from ffnflow.settings.mask import MaskLossName
+from ffnflow.settings.mask_networks import AnyMaskNetwork
+from ffnflow.settings.networks import AnyNetwork
+from ffnflow.settings.segmentation import AgglomerationSettings, ClassSettings, FloodSettings
+
+
+class Normalisation(Settings):
+    mean: float
+    stddev: float
+    per_volume: bool  # each volume was scaled by its own statistics; these are their averages
+    equalised: bool = False  # the training images went through CLAHE
+
+
+class _Card(Settings):
+    voxel_size: VoxelSize | None
+    normalisation: Normalisation
+    step: int
+
+    def problems(self) -> Iterator[str]:
+        """Of its `segmentation`, which a command may have changed."""
+        return iter(())
+
+
+class FfnCard(_Card):
+    task: Literal["ffn"]
+    model: AnyNetwork
+    thresholds: Thresholds
+    segmentation: FloodSettings = FloodSettings()
+
+    def problems(self) -> Iterator[str]:
+        return flood_problems(self.segmentation, self.thresholds, self.model)
+
+
+class MaskCard(_Card):
+    task: Literal["mask"]
+    model: AnyMaskNetwork
+    loss: MaskLossName  # says what the outputs mean
+    segmentation: ClassSettings = ClassSettings()
+
+
+class AffinityCard(_Card):
+    task: Literal["affinity"]
+    model: AnyAffinityNetwork
+    segmentation: AgglomerationSettings
+
+    def problems(self) -> Iterator[str]:
+        return self.model.problems_with(self.segmentation)
+
+
+DenseCard = MaskCard | AffinityCard
+SegmentingCard = FfnCard | AffinityCard
+ModelCard = FfnCard | DenseCard
+AnyCard = Annotated[ModelCard, Field(discriminator="task")]

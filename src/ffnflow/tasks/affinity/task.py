@@ -1,0 +1,122 @@
+"""What the rest of ffnflow knows of affinities."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from ffnflow.artifacts.statistics import VolumeStatistics
+from ffnflow.geometry import Blocks, Vec3, VoxelSize, has_thick_sections
+from ffnflow.settings import jobs
+from ffnflow.settings.affinity import AffinityRun
+from ffnflow.settings.cards import AffinityCard, Normalisation
+from ffnflow.settings.config import Config
+from ffnflow.settings.segmentation import AgglomerationSettings
+from ffnflow.tasks.affinity.room import lack_of_room
+from ffnflow.tasks.task import Task, VoxelSizes
+from ffnflow.volumes.headers import Header
+
+if TYPE_CHECKING:
+    from ffnflow.tasks.affinity.method import AffinityMethod
+    from ffnflow.training.hooks.base import Hook
+    from ffnflow.training.trainable import Trainable
+
+
+class AffinityTask(Task[AffinityRun]):
+    applying_jobs = (jobs.NetworkBlockJob, jobs.FragmentBlockJob, jobs.StitchJob)
+    is_chosen_by_patches = False
+    voxels_an_edge = 300
+    curves = {"loss": "Loss", "f1": "Boundary F1", "voi": "VOI (bits)"}
+
+    @staticmethod
+    def inherited(
+        given: dict[str, Any], source: AffinityRun | AffinityCard, config: Config
+    ) -> dict[str, Any]:
+        """The source's threshold is only a fallback, which evaluation reads."""
+        overridden = {"threshold", *config.segmentation.model_fields_set}
+        theirs = source.segmentation.changed(overridden) if source.segmentation else {}
+        return {"segmentation": theirs | (given.get("segmentation") or {})}
+
+    @classmethod
+    def resolve(cls, name: str, config: Config, run: AffinityRun, voxel_sizes: VoxelSizes) -> Self:
+        settings = config.segmentation.overridden_by(run.segmentation, AgglomerationSettings)
+        model = run.model.resolved_for(
+            max(voxel_sizes.values(), key=has_thick_sections, default=None)
+        )
+        return cls(run.model_copy(update={"model": model, "segmentation": settings}))
+
+    def problems(self) -> Iterator[str]:
+        run = self.run
+        yield from run.model.problems()
+        if run.coordinates:
+            yield "coordinates: an affinity run draws its own places. Leave the key out."
+        if run.segmentation:
+            yield from run.model.problems_with(run.segmentation)
+
+    def problems_with(self, training: Header) -> Iterator[str]:
+        run = self.run
+        if run.model.foreground and run.loss.zero_is_unlabelled and not training.row.foreground:
+            yield (
+                "loss.zero_is_unlabelled: the labels then show no background for "
+                f"model.foreground. Give {training.row.name!r} a `foreground`."
+            )
+        yield from lack_of_room(run, training)
+
+    @property
+    def held_out_tile(self) -> Vec3:
+        return self.run.model.training_window.output
+
+    def card(
+        self, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
+    ) -> AffinityCard:
+        settings = self.run.segmentation or AgglomerationSettings()
+        facts: dict[str, Any] = {
+            "voxel_size": voxel_size,
+            "normalisation": normalisation,
+            "step": step,
+        }
+        return AffinityCard(task="affinity", model=self.run.model, segmentation=settings, **facts)
+
+    @property
+    def weight_count(self) -> int:
+        return self.run.model.weight_count
+
+    def bytes_to_train(self) -> tuple[int, int]:
+        model = self.run.model
+        return model.bytes_to_train(self.run, model.scoring_window(self.run.segmentation)), 0
+
+    @staticmethod
+    def bytes_to_apply(
+        card: AffinityCard, blocks: Blocks, batch_size: int | None = None
+    ) -> list[int]:
+        model, settings = card.model, card.segmentation
+        network = model.bytes_to_predict(model.window(settings.tile, settings.context))
+        if not blocks.is_whole:  # a block is predicted at once, and a whole volume tile by tile
+            network += 24 * len(model.channels_for(settings)) * blocks[0].voxels
+        per_voxel = 200 + 30 * model.outputs if settings.method == "mutex" else 100
+        return [network, per_voxel * blocks.largest.voxels]
+
+    def bytes_stored(self, job: jobs.ApplyJob) -> float:
+        return 2.8
+
+    def _trainable(self, seed: int, to_score: bool) -> "Trainable":
+        from ffnflow.tasks.affinity.trainable import AffinityTrainable
+
+        return AffinityTrainable(self.run)
+
+    def hooks(self, folder: Path) -> list["Hook"]:
+        from ffnflow.tasks.affinity.hooks import PipelineProfile, Snapshots
+
+        profile = PipelineProfile(folder / "pipeline.csv", self.run.records.pipeline_steps)
+        return [Snapshots(folder / "snapshots", self.run), profile]
+
+    def training_facts(self, volume: VolumeStatistics) -> dict[str, Any]:
+        return {
+            "thick_sections": has_thick_sections(volume.voxel_size),
+            "foreground": {"content": self.run.model.foreground and volume.foreground_digest},
+        }
+
+    @staticmethod
+    def method() -> type["AffinityMethod"]:
+        from ffnflow.tasks.affinity.method import AffinityMethod
+
+        return AffinityMethod

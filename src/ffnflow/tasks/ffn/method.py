@@ -1,0 +1,88 @@
+"""Segments with an FFN: filling, and on request consensus and agglomeration, block by block."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ffnflow.artifacts.atomic import discard
+from ffnflow.artifacts.parts import Step, Worker
+from ffnflow.artifacts.segmentations import Edges, Merges, read_graph
+from ffnflow.errors import InterruptedRun, UserError
+from ffnflow.geometry import half, show
+from ffnflow.inference.driver import Driver
+from ffnflow.inference.method import Method
+from ffnflow.segmentation.agglomeration import merge_by_score
+from ffnflow.segmentation.stitching import cut_flooded
+from ffnflow.settings.cards import FfnCard
+from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.segmentation import GPU_BATCH_SIZE
+from ffnflow.tasks.ffn.block import FloodedBlock
+
+
+class FloodMethod(Method[FfnCard]):
+    def steps(self, driver: Driver) -> list[Step]:
+        fov, last = (
+            FfnRun(model=self.card.model).geometry.fov,
+            self.blocks.with_overlap(len(self.blocks) - 1),
+        )
+        if not (self.card.segmentation.pad or last.shrink(half(fov)).voxels):
+            raise UserError(
+                f"The FOV ({show(fov)}) does not fit in {show(last.shape)} voxels. "
+                "Choose a larger box, or leave padding on."
+            )
+        return [Step("network", "blocks", len(self.blocks), lambda: self._flooder(driver))]
+
+    def merge(self, edges: Edges) -> Merges:
+        return merge_by_score(edges)
+
+    def shorter(self) -> Iterator["FloodMethod"]:
+        """Stitching loses the overlaps, so a result in blocks cannot be taken further."""
+        settings = self.card.segmentation.without_last_step
+        if settings and self.blocks.is_whole:
+            card = self.card.model_copy(update={"segmentation": settings})
+            yield (method := FloodMethod(card, self.weights, self.image, self.blocks))
+            yield from method.shorter()
+
+    def _flooder(self, driver: Driver) -> Worker:
+        driver.start_network()
+        from ffnflow.runtime.devices import has_gpu
+        from ffnflow.tasks.ffn.flood_network import flood_network
+
+        model, settings = self.card.model, self.card.segmentation
+        at_once = driver.batch_size or (GPU_BATCH_SIZE if has_gpu() else 1)
+        if model.adaptive_norm or self.blocks.is_whole:  # a batch would mix the blocks' statistics
+            at_once = 1
+        network = flood_network(
+            model, FfnRun(model=model).geometry, self.weights, batch_size=at_once
+        )
+
+        def unless_stopped(image: np.ndarray, canvas: np.ndarray) -> np.ndarray:
+            if (
+                driver.machine.stop_request.is_set()
+            ):  # an object may take longer than the warning gives
+                raise InterruptedRun("Stopped within an object.", progressed=False)
+            return network(image, canvas)
+
+        def flood(index: int) -> None:
+            saves = driver.output.work / "saved" / str(index)
+            block = FloodedBlock(
+                self.card, self.image, self.blocks.with_overlap(index), unless_stopped, saves
+            )
+            if driver.earlier:
+                graph, has_consensus = (
+                    read_graph(driver.earlier[1]),
+                    driver.earlier[0].card.segmentation.consensus,
+                )
+            else:
+                graph, has_consensus = block.filled(), False
+            if settings.consensus and not has_consensus:
+                graph = block.with_consensus(graph)
+            if settings.agglomerate:
+                graph = block.agglomerated(graph)
+            piece = cut_flooded(graph.fragments, graph.edge_table, self.blocks.core(index))
+            if self.blocks.is_whole:
+                piece["seeds"] = graph.seeds
+            driver.write_piece(index, piece, graph.tally)
+            discard(saves)
+
+        return Worker(flood, at_once)

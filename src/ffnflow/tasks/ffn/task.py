@@ -1,0 +1,147 @@
+"""What the rest of ffnflow knows of flood filling."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from ffnflow.errors import UserError
+from ffnflow.geometry import Blocks, VoxelSize, half, label_of
+from ffnflow.settings import jobs
+from ffnflow.settings.cards import FfnCard, Normalisation
+from ffnflow.settings.config import Config
+from ffnflow.settings.ffn import FfnRun, default_fov
+from ffnflow.settings.networks import BuiltInNetwork, MultiscaleNetwork
+from ffnflow.settings.segmentation import GPU_BATCH_SIZE, FloodSettings, FloodTrials
+from ffnflow.settings.stages import PartitionRules
+from ffnflow.tasks.ffn.problems import ffn_problems
+from ffnflow.tasks.task import Result, Task, VoxelSizes
+from ffnflow.volumes.headers import Header
+
+if TYPE_CHECKING:
+    from ffnflow.tasks.ffn.method import FloodMethod
+    from ffnflow.training.trainable import Trainable
+
+
+class FfnTask(Task[FfnRun]):
+    applying_jobs = (jobs.NetworkBlockJob, jobs.StitchJob)
+    untracked = {"optimizer": {"precision"}}  # it follows the device unless it is given
+    voxels_an_edge = 5000
+    curves = {"patch_loss": "Patch loss", "f1": "F1 (p ≥ 0.9)", "f1_at_half": "F1 (p ≥ 0.5)"}
+    patch_columns = {
+        "f1": "F1",
+        "baseline_f1": "Baseline F1",
+        "precision": "Precision",
+        "recall": "Recall",
+        "f1_at_half": "F1 at 0.5",
+        "patch_loss": "Patch loss",
+        "patches": "Patches",
+    }
+    patch_note = (
+        "Each patch starts from one voxel of an object. A voxel counts as found at p ≥ 0.9, and "
+        "counts are pooled over all patches. The baseline calls every voxel the object, so it "
+        "depends on the patch size: runs with another FOV are scored on other patches. A cap on "
+        "passes lowers the training scores alone. Good patches do not prove whole neurons."
+    )
+
+    @staticmethod
+    def inherited(
+        given: dict[str, Any], source: FfnRun | FfnCard, config: Config
+    ) -> dict[str, Any]:
+        own = {"threshold", "evaluate", "candidates"}
+        return {
+            "sampling": source.thresholds.model_dump() | given.get("sampling", {}),
+            "segmentation": source.segmentation and source.segmentation.changed(own),
+        }
+
+    @classmethod
+    def resolve(cls, name: str, config: Config, run: FfnRun, voxel_sizes: VoxelSizes) -> Self:
+        fovs = set(map(default_fov, voxel_sizes.values()))
+        if not run.model.fov and len(fovs) > 1:
+            raise UserError(
+                f"runs.{name}.model.fov: the training volumes' voxel sizes suggest different "
+                f"values ({', '.join(str(list(fov)) for fov in sorted(fovs))}). Choose one."
+            )
+        # The run's own section may by now hold the settings of the model that it starts from.
+        inherited = run.segmentation.model_dump(exclude_unset=True) if run.segmentation else {}
+        given = config.flooding(name).model_dump(exclude_unset=True)
+        settings = FloodTrials(**inherited | given).completed()
+        run = run.model_copy(update={"segmentation": settings if settings.changed() else None})
+        return cls(run.with_fov(run.model.fov or fovs.pop()))
+
+    def problems(self) -> Iterator[str]:
+        return ffn_problems(self.run)
+
+    def partition_job(self, header: Header, config: Config) -> jobs.PartitionJob:
+        name, settings = header.row.name, config.partitions
+        radius = settings.radius or self.run.geometry.radius
+        return jobs.PartitionJob(
+            label=f"{name}_radius-{label_of(radius)}",
+            volume=header.truth(),
+            radius=radius,
+            rules=PartitionRules(**settings.model_dump(include=set(PartitionRules.model_fields))),
+            ids=settings.ids.get(name),
+            spheres=settings.exclusion_spheres.get(name, ()),
+        )
+
+    def card(
+        self, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
+    ) -> FfnCard:
+        run, settings = self.run, FloodSettings()
+        if run.segmentation:
+            settings = run.trials[0] if run.trials else run.segmentation.base
+        facts: dict[str, Any] = {
+            "voxel_size": voxel_size,
+            "normalisation": normalisation,
+            "step": step,
+        }
+        return FfnCard(
+            task="ffn", model=run.model, thresholds=run.thresholds, segmentation=settings, **facts
+        )
+
+    @property
+    def weight_count(self) -> int:
+        model = self.run.model
+        if isinstance(model, MultiscaleNetwork):
+            return 27 * model.features**2 * (37 + 32 * model.depth)
+        return 27 * model.features**2 * 2 * model.depth if isinstance(model, BuiltInNetwork) else 0
+
+    def bytes_to_train(self) -> tuple[int, int]:
+        """For a checkpoint, rank 0 gathers every canvas in flight, which arrives as a pickle."""
+        canvases = self.run.batch_size * self.run.workers
+        return 0, 2 * 4 * math.prod(self.run.geometry.patch) * canvases
+
+    @staticmethod
+    def bytes_to_apply(card: FfnCard, blocks: Blocks, batch_size: int | None = None) -> list[int]:
+        padded = blocks.largest.grow(half(FfnRun(model=card.model).geometry.fov))
+        return [100 * padded.voxels * (batch_size or GPU_BATCH_SIZE)]
+
+    def bytes_stored(self, job: jobs.ApplyJob) -> float:
+        return 0.3
+
+    def _trainable(self, seed: int, to_score: bool) -> "Trainable":
+        from ffnflow.tasks.ffn.adversarial import AdversarialTrainable
+        from ffnflow.tasks.ffn.trainable import FfnTrainable
+
+        run = self.run
+        if to_score:  # as it segments: in float32, where nothing overflows
+            optimizer = run.optimizer.model_copy(update={"precision": "float32"})
+            run = run.model_copy(update={"optimizer": optimizer})
+        return AdversarialTrainable(run, seed) if run.loss.adversary else FfnTrainable(run)
+
+    @staticmethod
+    def method() -> type["FloodMethod"]:
+        from ffnflow.tasks.ffn.method import FloodMethod
+
+        return FloodMethod
+
+    def describe_patches(self, role: str, result: Result) -> str:
+        scores = result["scores"]
+        return (
+            f"On {role}, F1 is {scores['f1']:.2f}. Calling every voxel the object would score "
+            f"{scores['baseline_f1']:.2f}. Precision is {scores['precision']:.2f}, recall "
+            f"{scores['recall']:.2f}, and F1 at p ≥ 0.5 is {scores['f1_at_half']:.2f}."
+        )
+
+    @property
+    def meaning_of_classes(self) -> str:
+        return "class (thin processes → thick ones)"

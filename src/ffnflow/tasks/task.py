@@ -1,0 +1,157 @@
+"""All that planning, the stages and the report ask about a task.
+
+Importing a task loads neither TensorFlow nor Numba. The methods that need them import them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from ffnflow.artifacts.statistics import VolumeStatistics
+from ffnflow.geometry import Blocks, Vec3, VoxelSize
+from ffnflow.settings.cards import ModelCard, Normalisation
+from ffnflow.settings.config import Config
+from ffnflow.settings.jobs import ApplyJob, PartitionJob
+from ffnflow.settings.mask import SparseDraw
+from ffnflow.settings.runs import Run
+from ffnflow.volumes.headers import Header
+
+if TYPE_CHECKING:
+    from ffnflow.inference.method import Method
+    from ffnflow.training.hooks.base import Hook
+    from ffnflow.training.trainable import Trainable
+
+R = TypeVar("R", bound=Run)
+VoxelSizes = Mapping[str, VoxelSize | None]  # of the training volumes, by name
+Result = Mapping[str, Any]  # on the volumes of one role: `scores`, `counts`, and more
+
+
+class Headline(NamedTuple):
+    """A score that a run can be judged by."""
+
+    name: str
+    key: str
+    baseline: str | None  # the key of the trivial answer's score, unless that is always 0
+
+
+F1 = Headline("F1", "f1", "baseline_f1")
+VOI = Headline("VOI", "voi", "baseline_voi")
+RUN_LENGTH = Headline("Normalised run length", "normalised_run_length", None)
+
+
+@dataclass(frozen=True)
+class Task(ABC, Generic[R]):
+    """A resolved run. `resolve` makes one of what a user wrote, and leaves no size open."""
+
+    run: R
+
+    applying_jobs: ClassVar[tuple[type[ApplyJob], ...]]  # the steps of applying its model
+    is_chosen_by_patches: ClassVar[bool] = True  # beside its segmentations, if it makes any
+    untracked: ClassVar[dict[str, Any]] = {}  # settings whose change continues a training
+    voxels_an_edge: ClassVar[int | None] = None  # of its segmentations' graphs, roughly
+    # In the report:
+    curves: ClassVar[dict[str, str]]  # the titles of three learning curves, by key
+    patch_score: ClassVar[Headline] = F1
+    patch_columns: ClassVar[dict[str, str]] = {}  # headings, by key
+    patch_note: ClassVar[str] = ""
+
+    # Planning
+
+    @staticmethod
+    @abstractmethod
+    def inherited(given: dict[str, Any], source: Any, config: Config) -> dict[str, Any]:
+        """The sections, other than `model`, that `init_from` changes. `source` is a card or run."""
+
+    @classmethod
+    @abstractmethod
+    def resolve(cls, name: str, config: Config, run: R, voxel_sizes: VoxelSizes) -> Self: ...
+
+    @abstractmethod
+    def problems(self) -> Iterator[str]:
+        """Each starts with its key below the run."""
+
+    def problems_with(self, training: Header) -> Iterator[str]:
+        return iter(())
+
+    def partition_job(self, header: Header, config: Config) -> PartitionJob | None:
+        """None for a task that draws its own places, and so needs no coordinates either."""
+        return None
+
+    @property
+    def sparse_draw(self) -> SparseDraw | None:
+        """Unless the coordinates are balanced over the classes."""
+        return None
+
+    @property
+    def held_out_tile(self) -> Vec3 | None:
+        """None if held-out centres come from the partitions."""
+        return None
+
+    @abstractmethod
+    def card(
+        self, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
+    ) -> ModelCard: ...
+
+    # Memory and disk
+
+    @property
+    @abstractmethod
+    def weight_count(self) -> int:
+        """0 for a user's own network."""
+
+    @abstractmethod
+    def bytes_to_train(self) -> tuple[int, int]:
+        """On each rank beside the cached voxels, and what rank 0 needs beyond that."""
+
+    @staticmethod
+    @abstractmethod
+    def bytes_to_apply(card: Any, blocks: Blocks, batch_size: int | None = None) -> list[int]:
+        """On each rank, for each step of the method."""
+
+    @abstractmethod
+    def bytes_stored(self, job: ApplyJob) -> float:
+        """For each voxel that the model is applied to, compressed."""
+
+    # Work
+
+    @abstractmethod
+    def _trainable(self, seed: int, to_score: bool) -> "Trainable": ...
+
+    def trainable(self, seed: int = 0, to_score: bool = False) -> "Trainable":
+        import keras
+
+        keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
+        keras.utils.set_random_seed(
+            seed % 2**32
+        )  # Keras draws first weights from a global generator
+        return self._trainable(seed, to_score)
+
+    def hooks(self, folder: Path) -> list["Hook"]:
+        return []
+
+    def training_facts(self, volume: VolumeStatistics) -> dict[str, Any]:
+        """What else about a training volume decides the weights."""
+        return {}
+
+    @staticmethod
+    @abstractmethod
+    def method() -> type["Method[Any]"]: ...
+
+    # The report
+
+    def describe_patches(self, role: str, result: Result) -> str:
+        raise NotImplementedError
+
+    @property
+    def meaning_of_classes(self) -> str:
+        """Of its partitions."""
+        return "class"
+
+    def summary(self, result: Result) -> dict[str, Any]:
+        return result["scores"]
+
+    def tables(self, result: Result) -> dict[str, list[dict[str, Any]]]:
+        """Rows for its own CSV tables. Its folder may also hold a section `report.html.jinja`."""
+        return {}
