@@ -3,7 +3,7 @@ PYTHON ?= python3.11
 EXTRAS ?= horovod
 BIN := .venv/bin
 
-.PHONY: setup demo test bench lint format reference
+.PHONY: setup demo test test-fast bench lint format reference
 
 setup: $(BIN)/uv
 	$(BIN)/uv sync --inexact --compile-bytecode $(addprefix --extra ,$(EXTRAS))
@@ -18,6 +18,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# All but the whole workflows and the cluster.
+test-fast: setup
+	$(BIN)/pytest --ignore=tests/system
 
 # `make bench VOLUME=data/fib25/training_sample2.h5` repeats the first table of docs/speed.md.
 bench: setup

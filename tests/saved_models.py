@@ -2,19 +2,15 @@
 
 import numpy as np
 import zarr
-from ffnflow.stages.segmenting import segment_in_blocks
 from scipy import ndimage
+from support import in_process
 
 from ffnflow.artifacts.models import save_model
 from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
-from ffnflow.runtime.comm import Comm
-from ffnflow.runtime.machine import Machine
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.cards import AffinityCard, FfnCard
 from ffnflow.settings.ffn import FfnRun
-from ffnflow.settings.segmentation import BlockSettings
-from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tasks.ffn.network import build_network
 
 
@@ -74,8 +70,6 @@ def arrays_of(path):
     return {name: group[name][...] for name in names}
 
 
-def in_blocks(model, volume, output, changes=(), source=(), machine=None, pilot=False, **settings):
-    source = VolumeSource(name="a", image=f"{volume}:raw", **dict(source))
-    machine, settings = machine or Machine(Comm(), 1), BlockSettings(**settings)
-    segment_in_blocks(model, source, output, dict(changes), None, machine, settings, pilot)
-    return None if pilot else arrays_of(output)
+def in_blocks(model, volume, output, **options):
+    in_process("segment", model, f"{volume}:raw", output, **options)
+    return arrays_of(output)

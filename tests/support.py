@@ -2,16 +2,20 @@
 
 import contextlib
 import copy
-import importlib
 import itertools
 import json
+import multiprocessing
+import os
+import pkgutil
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -20,14 +24,19 @@ import yaml
 
 from ffnflow.artifacts.checkpoints import Checkpoints
 from ffnflow.artifacts.documents import below
+from ffnflow.cli.main import main
+from ffnflow.cli.parser import build_parser
 from ffnflow.planning.plan import Plan
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
 from ffnflow.settings.config import parse_config
+from ffnflow.stages.runner import run_job
+from ffnflow.tasks.lookup import task_of
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 PREPARE = ("measure_volume", "compute_partitions", "build_coordinates", "choose_held_out")
+_FORKS = multiprocessing.get_context("forkserver")
 TINY_MODEL = {"fov": [7, 9, 9], "deltas": [1, 2, 2], "depth": 2, "features": 4}
 TINY_UNET = {"network": "unet_2d", "num_classes": 3, "fov": [1, 12, 16], "encoder": [[6], [6]]}
 TINY_AFFINITY = {"features": 6, "growth": 2, "pools": [2], "padding": "same", "fov": [12, 16, 16]}
@@ -79,6 +88,56 @@ def ffnflow(*arguments, **options):
     return run(BIN / "ffnflow", *arguments, **options)
 
 
+def _without_signals():
+    return mock.patch.object(Machine, "listen_for_stop")
+
+
+def in_process(*words, stop=None, **options):
+    """A command, without the start of Python. `options` become its flags."""
+    flags = []
+    for key, value in options.items():
+        flag, text = key.replace("_", "-"), ",".join(map(str, np.ravel(value)))
+        flags.append(
+            {True: f"--{flag}", False: f"--no-{flag}"}[value]
+            if isinstance(value, bool)
+            else f"--{flag}={text}"
+        )
+    arguments = build_parser().parse_args([*map(str, words), *flags])
+    arguments.comm, machine = Comm(), Machine(Comm(), 1, stop_request=stop or threading.Event())
+    with _without_signals(), mock.patch.object(Machine, "here", return_value=machine):
+        pkgutil.resolve_name(f"ffnflow.cli.{arguments.function}")(arguments)
+
+
+def forked(function, *arguments, cwd, env=None):
+    """Returns the exit status and the output of a new process that has its imports done."""
+    _FORKS.set_forkserver_preload(["preloaded"])
+    with tempfile.NamedTemporaryFile("r") as log:
+        call = function, arguments, cwd, dict(env or os.environ), log.name
+        (process := _FORKS.Process(target=_in_fork, args=call)).start()
+        process.join()
+        return process.exitcode, log.read()
+
+
+def _in_fork(function, arguments, cwd, env, log):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    function(*arguments)
+
+
+def _ffnflow_run(*arguments):
+    import snakemake.cli
+
+    def start_snakemake(_, words):
+        sys.argv = words[2:]
+        snakemake.cli.main()
+
+    sys.argv, os.execv = ["ffnflow", "run", *map(str, arguments)], start_snakemake
+    main()
+
+
 def wait_for(condition, what, process=None, seconds=300):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -112,6 +171,10 @@ def browse(path):
         yield page
     assert problems == []
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+
+
+def trainable_of(run, seed=0):
+    return task_of(run).trainable(seed)
 
 
 def planned_rules(dry_run):
@@ -178,13 +241,13 @@ class Project:
             return Plan(parse_config(self.config))
 
     def do(self, *rules, machine=None):
-        """Run these rules' jobs in this process."""
+        """Run these rules' jobs in this process, whether they are current or not."""
         plan = self.plan()
-        with contextlib.chdir(self.folder):
+        with contextlib.chdir(self.folder), _without_signals():
             for rule in rules:
-                stage = getattr(importlib.import_module(f"ffnflow.stages.{rule}"), rule)
                 for label in plan.labels(rule):
-                    stage(plan.job(rule, label).job, machine or Machine(Comm(), threads=1))
+                    (job := plan.job(rule, label).job).receipt.unlink(missing_ok=True)
+                    run_job(job, machine or Machine(Comm(), threads=1))
         return self
 
     def train(self):
@@ -192,6 +255,11 @@ class Project:
 
     def command(self, name, *arguments, **options):
         return ffnflow(name, self.write(), *arguments, cwd=self.folder, **options)
+
+    def dry_run(self, *options, status=0):
+        found, said = forked(_ffnflow_run, self.write(), "-n", *options, cwd=self.folder)
+        assert found == status, said
+        return said
 
     def path(self, name, run="tiny"):
         return self.folder / "results/runs" / run / name

@@ -10,11 +10,15 @@ from ffnflow.artifacts.files import content_digest
 _IMPORT = re.compile(rb"^\s*(?:from|import) +(\w+)", re.MULTILINE)
 
 
+def package_of(import_path: str) -> str:
+    return re.split("[.:]", import_path)[0]
+
+
 def code_files(import_path: str | None) -> list[Path]:
     """Its module or package, and whatever those import from the project's folder."""
     if not import_path:
         return []
-    package = re.split("[.:]", import_path)[0]
+    package = package_of(import_path)
     files = _in_project(package) or _files_of(importlib.util.find_spec(package))
     for file in files:  # the list grows as it is read
         for name in _IMPORT.findall(file.read_bytes()):

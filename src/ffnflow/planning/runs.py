@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ffnflow import layout
-from ffnflow.artifacts.code import code_files
+from ffnflow.artifacts.code import code_files, package_of
 from ffnflow.artifacts.models import check_trusted, read_card
 from ffnflow.errors import UserError, suggest
 from ffnflow.geometry import show
@@ -135,7 +135,7 @@ def _network_problems(run: Run) -> Iterator[str]:
     model = run.model
     if model.code:
         if not code_files(model.code):
-            yield f"model.network: {model.code} is neither installed nor in {Path.cwd()}."
+            yield f"model.network: {package_of(model.code)} is neither installed nor in {Path.cwd()}."
         return
     norm = model.layout.norm if isinstance(model, AnyUNet) else getattr(model, "norm", "none")
     if norm != "batch":

@@ -302,7 +302,7 @@ def test_blocks_on_several_jobs_outlast_a_kill(project, neurites, slurm):
     checkout(project).do("choose_held_out", "adopt_model", "evaluate_model")
     output = project.folder / "results/segmentations/tiny/new.zarr"
     with slurm.snakemake(project, "predict", *QUICK_POLLS) as snakemake:
-        journals = "*/journals/network/done-*"
+        journals = "*/.work/network/done-*"
         [journal, *_] = wait_for(
             lambda: list(layout.unfinished(output).glob(journals)), "a block", snakemake, 400
         )
@@ -314,7 +314,7 @@ def test_blocks_on_several_jobs_outlast_a_kill(project, neurites, slurm):
     assert_same_arrays(arrays_of(output), calm)
     assert len(slurm.jobs(project, "segment_blocks")) == 3
     log = (project.folder / f"results/logs/segment_blocks/tiny/new/{share}.log").read_text()
-    assert int(re.search(r"(\d+) of 56 blocks to go", log)[1]) < 56
+    assert int(re.findall(r"(\d+) of 56 blocks to go", log)[-1]) < 56
     for job in slurm.jobs(project):
         assert ("TresPerNode" in job) == ("segment_blocks" in job["Comment"])
 

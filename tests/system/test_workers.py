@@ -81,7 +81,7 @@ def test_a_wrong_world_size_stops_before_anything_is_written(project):
         sys.executable,
         ROOT / "workflow/scripts/build_coordinates.py",
         "--ranks=2",
-        job.argument(),
+        job.model_dump_json(),
     ]
     assert "planned for 2 ranks, but MPI sees a world of 1" in run(
         *script, cwd=project.folder, status=2

@@ -6,6 +6,7 @@ import json
 import h5py
 import numpy as np
 import pytest
+from oracles import agglomerate
 from skimage.measure import label
 from skimage.metrics import variation_of_information
 from support import blobs, ffnflow, write_volume
@@ -14,7 +15,7 @@ from ffnflow.errors import UserError
 from ffnflow.evaluation.score import score
 from ffnflow.geometry import Box
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
-from ffnflow.segmentation.agglomeration import agglomerate, lookup_table
+from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.segmentation.filling import NearestSegment
 from ffnflow.segmentation.fragments import find_fragments, mutex_segments
 from ffnflow.tasks.affinity.targets import affinities, grow_boundary

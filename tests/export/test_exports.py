@@ -10,17 +10,18 @@ import numpy as np
 import pytest
 import zarr
 from cloudvolume import CloudVolume
+from oracles import agglomerate
 from PIL import Image
 from scipy import sparse
 from support import BIN, StopAfter, blobs, chromium, ffnflow, wait_for, write_volume
 
-from ffnflow.artifacts.segmentations import write_segmentation
+from ffnflow.artifacts.groups import GRAPH, SEGMENTATION
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.export import pyramids, webknossos
 from ffnflow.export.exporting import export
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
-from ffnflow.segmentation.agglomeration import agglomerate, lookup_table
+from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.settings.exports import ExportSettings
 from ffnflow.volumes.volume import open_volume
 
@@ -38,7 +39,12 @@ def graph():
 def segmentation(graph, tmp_path_factory):
     path = tmp_path_factory.mktemp("exports") / "neurons.zarr"
     place = {"resolution": SIZE, "offset": np.multiply(ORIGIN, SIZE).tolist(), "threshold": 0.52}
-    write_segmentation(path, graph, lookup_table(graph, 0.52), "digest", place)
+    group, labels = zarr.open_group(path), lookup_table(graph, 0.52)[graph.fragments]
+    for name, array in (("labels", labels), ("fragments", graph.fragments)):
+        group.create_array(name, data=array.astype(np.uint64), attributes=place)
+    for name in set(GRAPH) - {"seeds"}:
+        group.create_array(name, data=getattr(graph, name))
+    SEGMENTATION.stamp(path, {"fragment_count": int(graph.fragments.max())})
     return path
 
 
@@ -135,7 +141,7 @@ def test_what_is_refused(segmentation, neurites, tmp_path):
     (run(segmentation, tmp_path / "out") / "notes.txt").write_text("mine")
     bare = write_volume(tmp_path / "bare.h5", None, raw=np.ones((2, 3, 4), "u1"))
     for source, name, settings, message in [
-        (segmentation, "out", {}, "something other than an export"),
+        (segmentation, "out", {"threshold": 1}, "something other than an ffnflow export"),
         (segmentation, segmentation, {}, "holds the input"),
         (f"{neurites}:labels", "new", {"format": "webknossos"}, "has no graph"),
         (segmentation, "new", {"meshes": [1]}, "--format precomputed"),

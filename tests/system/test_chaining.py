@@ -75,11 +75,11 @@ def test_the_report_shows_both_tasks(finished):
     ],
 )
 def test_what_a_change_reruns(finished, changes, rules):
-    assert planned_rules(finished.set(**changes).command("run", "-n")) == rules
+    assert planned_rules(finished.set(**changes).dry_run()) == rules
 
 
 def test_a_new_mask_model_reruns_the_ffn(finished):
-    output = finished.set_run("tissue", steps=61).command("run", "-n")
+    output = finished.set_run("tissue", steps=61).dry_run()
     assert "predict_volume" in planned_rules(output) and "runs/tiny/training.json" in output
 
 

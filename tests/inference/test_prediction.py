@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import threading
 
 import h5py
 import keras
@@ -12,23 +11,20 @@ import pytest
 import zarr
 from scipy import ndimage
 from scipy.special import softmax
-from support import BIN, StopAfter, ffnflow, wait_for, write_volume
+from support import BIN, StopAfter, ffnflow, in_process, wait_for, write_volume
 
 from ffnflow import layout
-from ffnflow.artifacts.models import card_of, read_card, read_weights, save_model
-from ffnflow.cli.applying import predict
+from ffnflow.artifacts.models import read_card, read_weights, save_model
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.geometry import Box, Tiles, Window, round_up
 from ffnflow.inference.tiling import predict_tile
 from ffnflow.models import weights
 from ffnflow.models.dense import build_networks
 from ffnflow.models.unet import UNetBuilder
-from ffnflow.runtime.comm import Comm
-from ffnflow.runtime.machine import Machine
 from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.mask import MaskRun
-from ffnflow.settings.segmentation import PredictionSettings
-from ffnflow.settings.volumes import VolumeSource
+from ffnflow.tasks.lookup import task_of
+from ffnflow.volumes.volume import read_mirrored
 
 IMAGE = np.random.default_rng(0).integers(256, size=(7, 29, 38), dtype=np.uint8)
 SMALL = {"num_classes": 3, "encoder": [[3], [4], [4]]}
@@ -49,11 +45,12 @@ def test_tiles_equal_a_filter_over_the_whole_volume(seed):
     def blur(batch):
         return np.stack([ndimage.uniform_filter(one, size)[window.middle] for one in batch])
 
+    def read(box):
+        return read_mirrored(lambda inside: volume[inside.slices_in(bounds)], bounds, box)
+
     tiles, result = Tiles(bounds, tuple(rng.integers(1, 9, 3).tolist())), np.full(shape, np.nan)
     for tile in (tiles[i] for i in range(len(tiles))):
-        result[(tile & bounds).slices_in(bounds)] = predict_tile(
-            blur, window, lambda box: volume[box.slices_in(bounds)], bounds, tile & bounds
-        )
+        result[tile.slices_in(bounds)] = predict_tile(blur, window, read, tile)
     np.testing.assert_allclose(result, ndimage.uniform_filter(volume, size, mode="reflect"))
 
 
@@ -65,19 +62,15 @@ def random_model(folder, model, seed=0):
         for name, a in weights.values(network.weights).items()
     }
     scale = Normalisation(mean=120, stddev=70, per_volume=False)
-    save_model(folder / "model", card_of(run, (40, 4, 4), scale, 1), arrays)
+    save_model(folder / "model", task_of(run).card((40, 4, 4), scale, 1), arrays)
     if not (folder / "em.h5").exists():
         write_volume(folder / "em.h5", (40, 4, 4), raw=IMAGE)
     return folder
 
 
-def call(folder, output="out.zarr", stop=None, source=None, **settings):
-    machine = Machine(Comm(), 1, stop_request=stop or threading.Event())
-    image = VolumeSource(name="a", image=f"{folder}/em.h5:raw", **source or {})
-    settings = PredictionSettings(**{"probabilities": True, "tile": (2, 8, 12), **settings})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        predict(folder / "model", image, folder / output, settings, None, machine)
+def call(folder, output="out.zarr", **options):
+    options = {"probabilities": True, "tile": (2, 8, 12), **options}
+    in_process("predict", folder / "model", f"{folder}/em.h5:raw", folder / output, **options)
     return zarr.open_group(folder / output, mode="r") if output.endswith("zarr") else None
 
 
@@ -127,13 +120,13 @@ def test_too_little_context_leaves_seams(flat):
 
 def test_two_ranks_go_on_from_a_killed_job_and_equal_one_pass(flat):
     command = ["predict", "model", "em.h5", "out.zarr", "--tile=1,4,4", "--probabilities"]
-    unfinished, journals = layout.unfinished(flat / "out.zarr"), "*/journals/tiles/done-*"
+    unfinished, journals = layout.unfinished(flat / "out.zarr"), "*/.work/network/done-*"
     with subprocess.Popen([BIN / "ffnflow", *command], cwd=flat) as job:
         wait_for(lambda: any(f.stat().st_size for f in unfinished.glob(journals)), "a tile", job)
         os.kill(job.pid, signal.SIGKILL)
     assert not (flat / "out.zarr").exists()
     [journal] = unfinished.glob(journals)
-    left = 7 * 8 * 10 - journal.stat().st_size // 8
+    left = 7 * 8 * 10 - journal.stat().st_size // 16
     journal.write_bytes(journal.read_bytes() + b"\1\0\0")  # a torn entry
     assert f"{left} of 560 tiles" in ffnflow(*command, cwd=flat, ranks=2)
     found = zarr.open_group(flat / "out.zarr", mode="r")["probabilities"][:]
@@ -160,7 +153,7 @@ def test_a_finished_prediction_is_made_again_only_if_something_has_changed(flat)
     call(flat)
     call(flat, stop=StopAfter(0))
     with pytest.raises(InterruptedRun):
-        call(flat, stop=StopAfter(0), source={"mean": 100})
+        call(flat, stop=StopAfter(0), mean=100, overwrite=True)
 
 
 def test_blank_tiles_are_skipped_on_request(flat):
@@ -176,9 +169,8 @@ def test_blank_tiles_are_skipped_on_request(flat):
 
 
 def test_a_box_is_written_with_its_voxel_size_and_offset(flat):
-    source = {"box": "2:5,3:,4:30"}
-    group = call(flat, source=source, probabilities=False)
-    call(flat, "out.h5", source=source, probabilities=False)
+    group = call(flat, box="2:5,3:,4:30", probabilities=False)
+    call(flat, "out.h5", box="2:5,3:,4:30", probabilities=False)
     with h5py.File(flat / "out.h5") as file:
         assert (file["classes"][:] == group["classes"][:]).all()
         for output in (file, group):
@@ -190,7 +182,7 @@ def test_a_box_is_written_with_its_voxel_size_and_offset(flat):
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [("em.h5", "holds the input"), ("model", "other than a prediction"), ("a.h5:b", "like out")],
+    [("em.h5", "holds the input"), ("model", "holds the input"), ("a.h5:b", "like out")],
 )
 def test_no_input_is_overwritten(flat, output, message):
     with pytest.raises(UserError, match=message):

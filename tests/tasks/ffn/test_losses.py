@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from ffnflow.tasks.create import create_task
 from scipy.optimize import linprog
 from scipy.special import expit, logit
-from support import Project, assert_same_arrays
+from support import Project, assert_same_arrays, trainable_of
 
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.losses import LossSettings
@@ -116,7 +115,7 @@ def test_gradients_point_downhill_and_spare_unknown_voxels(name):
         < before
     )
     assert np.isfinite(loss_and_gradient(name, -LOGITS)[1]).all()  # anti-correlated masks
-    task = create_task(FfnRun(model=TRACER, loss={"name": name}))  # and inside a graph
+    task = trainable_of(FfnRun(model=TRACER, loss={"name": name}))  # and inside a graph
     assert np.isfinite(
         task.gradients(Batch(LOGITS, LOGITS, TARGET > 0.5, weights), 0).gradient
     ).all()
@@ -134,7 +133,7 @@ def test_object_weight_makes_the_network_bolder(project, neurites):
 
 
 def adversarial(name, **adversary):
-    return create_task(
+    return trainable_of(
         FfnRun(
             model=TRACER,
             loss={"name": name, "weight": 0.5, "adversary": {"update_every": 3} | adversary},

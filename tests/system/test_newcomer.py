@@ -7,16 +7,14 @@ import sys
 import h5py
 import pytest
 from saved_models import edge_finder
-from support import BIN, PREPARE, ffnflow, planned_rules, run, write_volume
+from support import BIN, PREPARE, ffnflow, in_process, planned_rules, run, write_volume
 
-from ffnflow.cli.check import check
-from ffnflow.cli.inspect import inspect
 from ffnflow.errors import UserError
 
 
 def problems_of(project):
     with pytest.raises(UserError) as refusal:
-        check(project.folder / project.write())
+        in_process("check", project.folder / project.write())
     return str(refusal.value).splitlines()[1:]
 
 
@@ -71,7 +69,7 @@ def test_inspect(project, neurites, data, capsys):
         (data / "reference/coordinates.tfrecord.gz", r"records: 1815\n.*fib25:.*box: 120:130,"),
         (edge_finder(project.folder / "model"), r"task: affinity\nweights: \d+.*threshold: 0.5"),
     ]:
-        inspect(str(given))
+        in_process("inspect", given)
         assert re.search(expected, capsys.readouterr().out, re.DOTALL)
 
 

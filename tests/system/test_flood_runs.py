@@ -1,6 +1,7 @@
 """An FFN that segments: in the workflow, in the report, and by `ffnflow segment`."""
 
 import copy
+import json
 import logging
 
 import h5py
@@ -8,18 +9,23 @@ import numpy as np
 import pandas as pd
 import pytest
 from saved_models import region_grower
-from support import PREPARE, TINY_AFFINITY, Project, browse, ffnflow, planned_rules, write_volume
+from support import (
+    PREPARE,
+    TINY_AFFINITY,
+    Project,
+    browse,
+    ffnflow,
+    in_process,
+    planned_rules,
+    write_volume,
+)
 
 from ffnflow.artifacts.models import read_card
 from ffnflow.artifacts.segmentations import read_graph
-from ffnflow.cli.applying import segment
 from ffnflow.errors import UserError
 from ffnflow.evaluation.score import score
 from ffnflow.metrics.skeletons import skeletonise
-from ffnflow.runtime.comm import Comm
-from ffnflow.runtime.machine import Machine
-from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages import flood_segmenter
+from ffnflow.tasks.ffn import block, flood_network
 
 FINISH = ("evaluate_model", "write_report")
 CANDIDATES = [
@@ -53,12 +59,10 @@ def table(project, name):
     return pd.read_csv(project.folder / f"results/tables/{name}.csv")
 
 
-def apply(project, neurites, name="out.h5", volume=(), **changes):
-    source = VolumeSource(
-        **{"name": "a", "image": f"{neurites}:raw", "box": "43:,:,:", **dict(volume)}
-    )
-    segment(project.path("model"), source, project.folder / name, changes, None, Machine(Comm(), 1))
-    return read_graph(project.folder / name)
+def apply(project, neurites, **options):
+    output, options = project.folder / "out.h5", {"box": "43:,:,:", **options}
+    in_process("segment", project.path("model"), f"{neurites}:raw", output, **options)
+    return read_graph(output)
 
 
 def test_the_best_candidate_is_saved_and_scored(finished, neurites):
@@ -67,7 +71,7 @@ def test_the_best_candidate_is_saved_and_scored(finished, neurites):
     assert tried.coverage[0] == 0 and scores["voi"] == pytest.approx(tried.voi[1:].min())
     assert (saved.move_threshold, saved.min_segment_size) == (0.6, 30)
     assert saved.agglomerate == (tried.voi[2] < tried.voi[1]) or tried.voi[2] == tried.voi[1]
-    assert scores["voi"] < 0.6 * scores["baseline_voi"] and scores["precision"] > 0.5
+    assert scores["voi"] < 0.6 * scores["baseline_voi"] and scores["f1"] > scores["baseline_f1"]
     assert 0 < scores["normalised_run_length"] <= 1
     written = score(f"{neurites}:labels", str(finished.path("segmentations/c.h5")), "fill")
     assert written == pytest.approx({key: figures["test"][key] for key in written}, abs=0.05)
@@ -90,8 +94,8 @@ def test_the_report_compares_both_routes_and_shows_their_mistakes(finished, neur
 
 def test_fewer_candidates_rerun_neither_training_nor_network(_finished, finished, monkeypatch):
     changed = copy.deepcopy(_finished).set_run(segmentation__candidates=CANDIDATES[1:])
-    assert planned_rules(changed.command("run", "-n")) == set(FINISH)
-    monkeypatch.setattr(flood_segmenter, "flood_network", None)
+    assert planned_rules(changed.dry_run()) == set(FINISH)
+    monkeypatch.setattr(flood_network, "flood_network", None)
     finished.set_run(segmentation__candidates=CANDIDATES[1:]).do(*FINISH)
     assert len(table(finished, "candidates")) == 2
 
@@ -145,12 +149,12 @@ def test_options_exclude_and_another_voxel_size(finished, neurites, caplog, monk
     volume["voxel_size"] = [30, 10, 10]
     plain = {"consensus": False, "agglomerate": False}
     with caplog.at_level(logging.WARNING):
-        first = apply(finished, neurites, volume=volume, **plain)
+        first = apply(finished, neurites, **volume, **plain)
     assert "learnt voxels of 10×10×10 nm, not 30×10×10" in caplog.text
     assert not first.fragments[:, :9].any() and first.fragments[:, 9].any()
-    monkeypatch.setattr(flood_segmenter, "find_seeds", None)  # it goes on from the output
+    monkeypatch.setattr(block, "find_seeds", None)  # it goes on from the output
     merged = apply(
-        finished, neurites, volume=volume, **plain | {"agglomerate": True, "regrow_radius": 7}
+        finished, neurites, **volume, **plain | {"agglomerate": True, "regrow_radius": 7}
     )
     assert (merged.fragments == first.fragments).all() and len(merged.edges) > 0
 
@@ -162,7 +166,7 @@ def test_options_exclude_and_another_voxel_size(finished, neurites, caplog, monk
         ({"move_threshold": 0.99}, "at most its init_activation"),
         ({"threshold": 0.5, "agglomerate": False}, "needs --agglomerate"),
         ({"regrow_radius": 2}, r"Use at least \[5, 6, 6\]"),
-        ({"pad": False, "volume": {"box": "50:,:,:"}}, "does not fit in 6×36×40"),
+        ({"pad": False, "box": "50:,:,:"}, "does not fit in 6×36×40"),
     ],
 )
 def test_the_command_refuses(_finished, neurites, changes, message):
@@ -191,7 +195,7 @@ def test_a_candidate_can_return_to_a_default(project):
     project.set(segmentation__split_bias=False)
     project.set_run(segmentation__candidates=[{}, {"split_bias": True}])
     job = project.plan().job("evaluate_model", "tiny").job
-    trials = type(job).model_validate_json(job.argument()).run.trials
+    trials = type(job).model_validate_json(json.dumps(job.changed())).run.trials
     assert [one.split_bias for one in trials] == [False, True]
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from oracles import GEOMETRY, MIDDLE, NO, YES, cells, oracle, voi
 from scipy import ndimage
 
 from ffnflow.geometry import Box, FfnGeometry
-from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
-from ffnflow.metrics.patches import logit
+from ffnflow.metrics.counts import Counts
 from ffnflow.segmentation.agglomeration import graph_of_pairs, lookup_table
 from ffnflow.segmentation.flooding import BLOCKED, Flood, intersect
 from ffnflow.segmentation.regrowth import agreement, closest_approaches
@@ -14,17 +14,7 @@ from ffnflow.segmentation.seeds import find_seeds
 from ffnflow.settings.ffn import Thresholds
 from ffnflow.settings.segmentation import FloodSettings
 
-GEOMETRY = FfnGeometry((7, 9, 11), (7, 9, 11), (7, 9, 11), (1, 2, 2))
-MIDDLE = (3, 4, 5)
 PADDING = [(n, n) for n in MIDDLE]
-# Surest at its centre, as a network is. With ties, the FOV would drift into a corner.
-YES = logit(0.97) - np.square(np.indices((7, 9, 11)).T - MIDDLE).sum(-1).T / 100
-NO = logit(0.03)
-
-
-def oracle(image, canvas):
-    """The image is the labels."""
-    return np.where(image[..., 0] == image[MIDDLE], YES, NO)
 
 
 def flood(labels, network=oracle, geometry=GEOMETRY, **settings):
@@ -36,24 +26,11 @@ def flood(labels, network=oracle, geometry=GEOMETRY, **settings):
 def fill(labels, seeds, excluded=None, **options):
     blocked = np.zeros(labels.shape, bool) if excluded is None else excluded
     seeds = [tuple(seed) for seed in np.add(seeds, MIDDLE).tolist()]
-    owners, _, tally = flood(labels, **options).fill(
-        seeds, np.pad(blocked, PADDING, constant_values=True)
-    )
+    owners = np.where(np.pad(blocked, PADDING, constant_values=True), BLOCKED, 0)
+    flooding, tally = flood(labels, **options), Counts()
+    for seed in seeds:
+        flooding.try_seed(seed, owners, owners.max() + 1, tally)
     return owners[Box.of_shape(labels.shape).shift(MIDDLE).slices], tally
-
-
-def cells(seed, shape=(20, 26, 34), count=7):
-    """Convex objects that fill the volume, and a voxel deep in each."""
-    centers = np.random.default_rng(seed).integers(shape, size=(count, 3))
-    distances = np.square(np.moveaxis(np.indices(shape), 0, -1)[..., None, :] - centers).sum(-1)
-    labels = distances.argmin(-1) + 1
-    deepest = [ndimage.distance_transform_edt(labels == i).argmax() for i in np.unique(labels)]
-    return labels, np.column_stack(np.unravel_index(deepest, shape))
-
-
-def voi(labels, segments):
-    scores = segmentation_scores(Overlaps.of(labels, segments).counts())
-    return scores["voi_split"], scores["voi_merge"]
 
 
 def two_tubes():

@@ -1,6 +1,5 @@
-"""Affinity runs from a config to a scored segmentation."""
+"""Planning and training affinity runs."""
 
-import copy
 import re
 
 import h5py
@@ -8,26 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-import zarr
 from support import (
-    PREPARE,
     ROOT,
     Project,
     assert_same_arrays,
-    browse,
-    ffnflow,
-    planned_rules,
     write_volume,
 )
 
-from ffnflow.artifacts.models import read_card
 from ffnflow.errors import UserError
-from ffnflow.evaluation.score import score
-from ffnflow.runtime.comm import Comm
-from ffnflow.runtime.machine import Machine
-from ffnflow.settings.volumes import VolumeSource
 from ffnflow.settings.yaml_files import read_yaml
-from ffnflow.stages import affinity_segmenter, segmenting
 
 ROTATE = {"augment__elastic": {"rotation": [0, 90]}, "model__fov": [12, 28, 28]}
 
@@ -201,92 +189,3 @@ def test_a_network_of_ones_own_can_show_its_embedding(affinity):
     affinity.set_run(steps=1, model=model, records__snapshot_steps=1).train().do("evaluate_model")
     with h5py.File(affinity.checkpoints().folder / "snapshots/batch_1.hdf") as file:
         assert file["embedding"].shape == (2, 5, 1, 12, 14)
-
-
-@pytest.fixture(scope="module")
-def _finished(tmp_path_factory, neurites):
-    project = Project(tmp_path_factory.mktemp("affinity"), neurites).with_affinity_run()
-    project.config["volumes"].append({**project.config["volumes"][1], "name": "c", "role": "test"})
-    project.set(volumes__1__box="30:44,:,:", volumes__2__box="44:,:,:")
-    project.set_run(steps=200, optimizer__learning_rate=0.01, records__checkpoint_steps=100)
-    project.set_run(model__neighborhood="long_range").command("run")
-    return project
-
-
-@pytest.fixture
-def finished(_finished, tmp_path):
-    return _finished.copied_to(tmp_path / "copy")
-
-
-def test_the_threshold_is_chosen_on_validation_and_saved_with_the_model(finished, neurites):
-    figures, curves = (
-        finished.summary()["tiny"],
-        pd.read_csv(finished.folder / "results/tables/thresholds.csv"),
-    )
-    scores, threshold = (
-        figures["validation"],
-        read_card(finished.path("model")).segmentation.threshold,
-    )
-    assert scores["threshold"] == figures["test"]["threshold"] == threshold
-    assert scores["voi"] == pytest.approx(curves[curves.role == "validation"].voi.min())
-    assert scores["voi"] < 0.6 * scores["baseline_voi"] and scores["coverage"] == 1
-    written = score(f"{neurites}:labels", str(finished.path("segmentations/c.h5")), "segment")
-    assert written == pytest.approx({key: figures["test"][key] for key in written})
-
-
-def test_the_report_shows_scores_thresholds_and_slices(finished):
-    with browse(finished.folder / "results/report.html") as page:
-        assert f"VOI is {finished.summary()['tiny']['validation']['voi']:.2f}" in page.inner_text(
-            ".good"
-        )
-        assert page.get_by_alt_text("against the threshold").count() == 1
-        assert page.locator(".gallery.slices img").count() == 2 * 4 * 3
-
-
-def test_a_new_threshold_reruns_no_network(_finished, finished, monkeypatch):
-    before = finished.summary()["tiny"]["validation"]
-    plan = copy.deepcopy(_finished).set(segmentation__threshold=0.99).command("run", "-n")
-    assert planned_rules(plan) == {"evaluate_model", "write_report"}
-    monkeypatch.setattr(affinity_segmenter, "Predictor", None)
-    finished.set(segmentation__threshold=0.99).do("evaluate_model", "write_report")
-    assert finished.summary()["tiny"]["validation"]["voi_split"] > before["voi_split"]
-    assert read_card(finished.path("model")).segmentation.threshold == 0.99
-    with pytest.raises(TypeError, match="not callable"):
-        finished.set(segmentation__seed_radius=5).do("evaluate_model")
-
-
-def test_segment_applies_the_model_and_keeps_its_fragments(finished, neurites, monkeypatch):
-    model, output = finished.path("model"), finished.folder / "out.zarr"
-    ffnflow("segment", model, f"{neurites}:raw", output, "--box=44:,:,:")
-    with h5py.File(finished.path("segmentations/c.h5")) as file:
-        assert (zarr.open_group(output, mode="r")["labels"][:] == file["labels"][:]).all()
-    assert "take the nearest segment" in ffnflow("score", f"{neurites}:labels", output)
-    source = VolumeSource(name="a", image=f"{neurites}:raw", box="44:,:,:")
-    segmenting.segment(
-        model, source, output.with_name("mutex.h5"), {"method": "mutex"}, None, Machine(Comm(), 1)
-    )
-    mutex = score(f"{neurites}:labels", str(output.with_name("mutex.h5")), "segment")
-    assert (
-        mutex["voi_split"] + mutex["voi_merge"]
-        < 0.8 * finished.summary()["tiny"]["test"]["baseline_voi"]
-    )
-    monkeypatch.setattr(affinity_segmenter, "Predictor", None)
-    segmenting.segment(model, source, output, {"threshold": 1}, None, Machine(Comm(), 1))
-    group = zarr.open_group(output, mode="r")
-    assert (group["labels"][:] == group["fragments"][:]).all()
-
-
-def test_an_adopted_model_keeps_its_threshold_and_stays_out_of_excluded_voxels(finished, neurites):
-    threshold = read_card(finished.path("model")).segmentation.threshold
-    excluded = np.zeros((56, 36, 40), bool)
-    excluded[:, :9] = True
-    with h5py.File(finished.folder / "no.h5", "w") as file:
-        file["no"] = excluded
-    finished.set(volumes=[finished.config["volumes"][2] | {"exclude": "no.h5"}])
-    finished.set(
-        runs={"old": {"task": "affinity", "steps": 0, "init_from": "results/runs/tiny/model"}}
-    )
-    finished.do(*PREPARE, "adopt_model", "evaluate_model", "write_report")
-    with h5py.File(finished.path("segmentations/c.h5", "old")) as file:
-        assert ((file["labels"][:] == 0) == excluded[44:]).all()
-        assert file["labels"].attrs["threshold"] == threshold

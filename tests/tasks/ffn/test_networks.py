@@ -4,8 +4,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from ffnflow.tasks.create import create_task
-from support import ROOT, assert_same_arrays, write_volume
+from support import ROOT, assert_same_arrays, trainable_of, write_volume
 
 from ffnflow.artifacts.models import read_weights
 from ffnflow.errors import UserError
@@ -17,7 +16,7 @@ from ffnflow.tasks.ffn.stream import Batch
 
 def task_with(fov=(5, 7, 9), **model):
     """With random weights, as zeros would hide most layers."""
-    task = create_task(FfnRun(model={"depth": 3, "features": 8} | model).with_fov(fov))
+    task = trainable_of(FfnRun(model={"depth": 3, "features": 8} | model).with_fov(fov))
     rng = np.random.default_rng(0)
     for variable in task.parts["network"].variables:
         variable.assign(rng.normal(0, 0.2, variable.shape))
@@ -34,7 +33,7 @@ def batch(*examples, fov=(5, 7, 9)):
 @pytest.mark.parametrize("network", ["standard", "multiscale"])
 @pytest.mark.parametrize("fov", [(9, 11, 19), (5, 17, 17), (1, 13, 13)])
 def test_an_untrained_network_leaves_the_canvas_alone(network, fov):
-    task = create_task(FfnRun(model={"network": network, "depth": 2, "features": 2}).with_fov(fov))
+    task = trainable_of(FfnRun(model={"network": network, "depth": 2, "features": 2}).with_fov(fov))
     np.testing.assert_array_equal(task.forward(batch(0, fov=fov)), batch(0, fov=fov).canvas)
 
 
@@ -67,7 +66,7 @@ def test_which_statistics_each_mode_uses_and_updates(model, depends_on_batch, ha
 
 @pytest.mark.parametrize("norm", ["batch", "instance"])
 def test_norms_sit_at_each_block_and_before_the_head(norm):
-    task = create_task(FfnRun(model={"depth": 3, "norm": norm}).with_fov((5, 7, 9)))
+    task = trainable_of(FfnRun(model={"depth": 3, "norm": norm}).with_fov((5, 7, 9)))
     scales = {
         name: array
         for name, array in values(task.parts["network"].variables).items()
@@ -134,7 +133,7 @@ def test_a_smaller_output_updates_the_middle_of_the_canvas(project):
         "output_fov": [3, 5, 7],
         "deltas": [1, 2, 2],
     }
-    task = create_task(FfnRun(model={"depth": 1, **sizes}))
+    task = trainable_of(FfnRun(model={"depth": 1, **sizes}))
     given = Batch(batch(0, fov=(7, 11, 13)).image, batch(0, fov=(7, 9, 11)).canvas, None, None)
     np.testing.assert_array_equal(task.forward(given), given.canvas[:, 2:5, 2:7, 2:9])
     project.config["runs"]["tiny"]["model"] |= sizes

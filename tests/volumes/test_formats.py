@@ -12,7 +12,6 @@ import tensorstore
 import tifffile
 import zarr
 from cloudvolume import CloudVolume
-from ffnflow.stages.image import as_learnt
 from PIL import Image
 from support import PREPARE, Project, assert_same_arrays, planned_rules, write_volume
 
@@ -20,6 +19,7 @@ from ffnflow.artifacts.models import read_card
 from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
+from ffnflow.inference.image import Image as ModelImage
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.training.examples import Examples, Slots
@@ -170,7 +170,9 @@ def partitions_and_batch(folder, form, neurites):
         patch.chdir(folder)
         volumes = {"a": VolumeStatistics.read(folder / "results/volumes/a.json").open()}
         examples = Examples(volumes, ShardedRecords.of_manifest(manifest, 1))
-        stream = CanvasStream(project.plan().runs["tiny"], examples, Slots(4), training=True)
+        stream = CanvasStream(
+            project.plan().runs["tiny"].task.run, examples, Slots(4), training=True
+        )
         batch = stream.next()._asdict()
     stream.close()
     return {"partitions": read(partitions), **batch}
@@ -276,7 +278,9 @@ def test_equalising_undoes_a_sections_contrast_and_the_model_remembers(project, 
         project.plan()
     project.set(volumes__1__image=f"{faded}[equalise]").do("stage_volume").train()
     card = read_card(project.do("evaluate_model").path("model"))
-    assert as_learnt(VolumeSource(name="a", image=str(faded)), card).image.endswith("[equalise]")
+    assert ModelImage(
+        VolumeSource(name="a", image=str(faded)), card
+    ).volume.image_volume.is_equalised
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
-from ffnflow.tasks.create import create_task
-from support import ffnflow
+from support import ffnflow, trainable_of
 
 from ffnflow.artifacts.models import read_card, read_weights
 from ffnflow.artifacts.segmentations import read_graph
@@ -37,7 +36,7 @@ def folder(data, tmp_path_factory):
 def published(folder):
     card = read_card(folder)
     assert (card.model.depth, card.model.features, card.normalisation.mean) == (12, 32, 128)
-    task = create_task(FfnRun(model=card.model))
+    task = trainable_of(FfnRun(model=card.model))
     weights.assign(task.parts["network"].network.weights, read_weights(folder), folder)
     return task
 

@@ -108,7 +108,7 @@ CHANGES = [
     ("changes", "rules"), CHANGES, ids=[",".join(c) or "none" for c, _ in CHANGES]
 )
 def test_a_change_reruns_its_stage_and_what_follows(finished, changes, rules):
-    assert planned_rules(finished.set(**changes).command("run", "--dry-run")) == rules
+    assert planned_rules(finished.set(**changes).dry_run()) == rules
 
 
 def test_a_new_order_of_keys_and_rows_reruns_nothing(finished):
@@ -121,7 +121,7 @@ def test_a_new_order_of_keys_and_rows_reruns_nothing(finished):
 
     finished.config = reverse(finished.config)
     finished.config["volumes"].reverse()
-    assert "Nothing to be done" in finished.command("run", "--dry-run")
+    assert "Nothing to be done" in finished.dry_run()
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_new_order_of_keys_and_rows_reruns_nothing(finished):
     ],
 )
 def test_each_rule_can_be_forced_and_each_stage_asked_for(finished, target, rule, rules):
-    assert planned_rules(finished.command("run", "-n", "--forcerun", rule)) == rules
+    assert planned_rules(finished.dry_run("--forcerun", rule)) == rules
     assert planned_rules(finished.command("run", target, "-n", "--forcerun", rule)) == {
         target,
         rule,
@@ -231,5 +231,5 @@ def test_the_profile_is_found_from_where_snakemake_was_started(project):
 def test_a_dry_run_takes_a_table_of_a_hundred_volumes(project):
     rows = [project.config["volumes"][i % 2] | {"name": f"v{i}"} for i in range(100)]
     pd.DataFrame(rows).to_csv(project.folder / "volumes.tsv", sep="\t", index=False)
-    output = project.set(volumes="volumes.tsv").command("run", "--dry-run")
+    output = project.set(volumes="volumes.tsv").dry_run()
     assert output.count("rule compute_partitions:") == 100

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from ffnflow.tasks.create import create_task
-from support import Project, assert_same_arrays
+from support import Project, assert_same_arrays, trainable_of
 
 from ffnflow.errors import UserError
 from ffnflow.runtime import devices
@@ -60,7 +59,7 @@ def test_two_ranks_average_outside_the_compiled_step(plain, project):
 )
 def test_variants_train_and_keep_the_canvas_in_float32(gpu, settings, is_compiled):
     run, rng = FfnRun(**settings), np.random.default_rng(0)
-    task, geometry = create_task(run), run.geometry
+    task, geometry = trainable_of(run), run.geometry
     inputs = rng.random((2, 2, *geometry.fov, 1), "f4")
     batch = Batch(*inputs, *rng.random((2, 2, *geometry.output_fov, 1)) < 0.7)
     updates = [task.gradients(batch, step) for step in range(2)]

@@ -9,27 +9,25 @@ import h5py
 import numpy as np
 import pytest
 import zarr
+from oracles import GEOMETRY, cells, oracle, voi
 from saved_models import arrays_of, edge_finder, in_blocks
-from support import StopAfter, assert_same_arrays, ffnflow, planned_rules, write_volume
-from test_flooding import GEOMETRY, cells, oracle, voi
+from support import StopAfter, assert_same_arrays, ffnflow, in_process, planned_rules, write_volume
 
 from ffnflow import layout
-from ffnflow.artifacts import groups
+from ffnflow.artifacts import zarrs
 from ffnflow.artifacts.models import save_model
 from ffnflow.artifacts.segmentations import read_graph
-from ffnflow.cli.applying import segment
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.geometry import Box, Tiles
-from ffnflow.models import weights
+from ffnflow.models import dense, weights
 from ffnflow.models.batching import Batched
 from ffnflow.runtime.comm import Comm
-from ffnflow.runtime.machine import Machine
 from ffnflow.segmentation.agglomeration import contacts
 from ffnflow.segmentation.stitching import cut_watershed, join, numbered
 from ffnflow.settings.cards import FfnCard
 from ffnflow.settings.ffn import FfnRun
-from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages import flood_segmenter, segment_blocks
+from ffnflow.tasks.ffn import block
+from ffnflow.tasks.ffn import flood_network as flood_network_module
 from ffnflow.tasks.ffn.flood_network import flood_network
 from ffnflow.tasks.ffn.network import build_network
 
@@ -46,8 +44,8 @@ def flooder(tmp_path, monkeypatch):
         step=0,
     )
     save_model(tmp_path / "ffn", card, {})
-    monkeypatch.setattr(segment_blocks, "flood_network", lambda *_, **__: oracle)
-    monkeypatch.setattr(flood_segmenter, "find_seeds", lambda image, *_: np.argwhere(image)[::61])
+    monkeypatch.setattr(flood_network_module, "flood_network", lambda *_, **__: oracle)
+    monkeypatch.setattr(block, "find_seeds", lambda image, *_: np.argwhere(image)[::61])
     return tmp_path / "ffn"
 
 
@@ -91,7 +89,7 @@ def test_an_oracle_gives_the_true_objects_in_a_box(flooder, tmp_path, seed, batc
     excluded[:, :2] = True
     volume = write_volume(tmp_path / "v.h5", raw=labels, no=excluded)
     source = {"box": "1:,:,3:", "exclude": f"{volume}:no"}
-    options = {"source": source, "block": (9, 13, 15), "batch_size": batch_size}
+    options = {**source, "block": (9, 13, 15), "batch_size": batch_size}
     found = in_blocks(flooder, volume, tmp_path / "out.zarr", **options)["labels"]
     split, merge = voi(labels[1:, 2:, 3:], found[:, 2:])
     assert split < 0.02 and merge < 0.02 and not found[:, :2].any()
@@ -107,12 +105,12 @@ def test_joined_graphs_equal_the_graph_of_the_joined_fragments(seed):
     values, blocks = rng.random((7, 5, 9, 3), "f4"), Tiles(Box.of_shape((7, 5, 9)), (3, 2, 4))
     pieces, joined = [], np.zeros(fragments.shape, np.uint64)
     for index in range(len(blocks)):
-        seen = (core := blocks[index] & blocks.box).grow((1, 1, 1)) & blocks.box
+        seen = (core := blocks[index]).grow((1, 1, 1)) & blocks.box
         inside = Box.of_slices(core.slices_in(seen))
         pieces.append(cut_watershed(fragments[seen.slices], values[seen.slices], offsets, inside))
     before, edges = join(blocks, lambda index, _: dict(pieces[index]), Comm())
     for index, piece in enumerate(pieces):
-        joined[(blocks[index] & blocks.box).slices] = numbered(piece["fragments"], before[index])
+        joined[(blocks[index]).slices] = numbered(piece["fragments"], before[index])
     edges, expected = edges.where(np.lexsort(edges.ends.T[::-1])), contacts(joined, values, offsets)
     for ours, theirs in zip(edges[:3], expected[:3], strict=True):
         np.testing.assert_allclose(ours, theirs)
@@ -120,9 +118,7 @@ def test_joined_graphs_equal_the_graph_of_the_joined_fragments(seed):
 
 
 def test_affinities_in_blocks_agree_with_one_block(model, neurites, calm, tmp_path):
-    source = VolumeSource(name="a", image=f"{neurites}:raw")
-    segment(model, source, tmp_path / "whole.zarr", {}, None, Machine(Comm(), 1))
-    whole = arrays_of(tmp_path / "whole.zarr")["labels"]
+    whole = in_blocks(model, neurites, tmp_path / "whole.zarr")["labels"]
     assert voi(whole, np.ones_like(whole))[1] > 2 and sum(voi(whole, calm["labels"])) < 0.1
     assert (np.unique(calm["fragments"]) == np.arange(calm["fragments"].max()) + 1).all()
     stored = zarr.open_array(model.with_name("calm.zarr") / "affinities", mode="r")
@@ -131,7 +127,7 @@ def test_affinities_in_blocks_agree_with_one_block(model, neurites, calm, tmp_pa
 
 
 def test_stops_and_a_full_disk_lose_no_finished_block(model, neurites, calm, tmp_path, monkeypatch):
-    output, written, write = tmp_path / "out.zarr", [], groups.write_zarr
+    output, written, write = tmp_path / "out.zarr", [], zarrs.write_zarr
 
     def fills_the_disk(view, array, folder):
         if array.ndim > 2:
@@ -141,12 +137,11 @@ def test_stops_and_a_full_disk_lose_no_finished_block(model, neurites, calm, tmp
             written.append(str(view.domain))
         write(view, array, folder)
 
-    monkeypatch.setattr(groups, "write_zarr", fills_the_disk)
+    monkeypatch.setattr(zarrs, "write_zarr", fills_the_disk)
     for tries in itertools.count():
         assert not output.exists()
         try:
-            machine = Machine(Comm(), 1, stop_request=StopAfter(11))
-            found = in_blocks(model, neurites, output, machine=machine, block=(20, 18, 25))
+            found = in_blocks(model, neurites, output, stop=StopAfter(11), block=(20, 18, 25))
             break
         except (InterruptedRun, OSError):
             assert tries < 12
@@ -161,8 +156,8 @@ def test_two_ranks_equal_one_and_a_new_threshold_runs_no_network(
     output = tmp_path / "out.zarr"
     ffnflow("segment", model, f"{neurites}:raw", output, "--block=20,18,25", ranks=2)
     assert_same_arrays(arrays_of(output), calm)
-    monkeypatch.setattr(segment_blocks, "Predictor", None)
-    lower = in_blocks(model, neurites, output, {"threshold": 0.05}, block=(20, 18, 25))
+    monkeypatch.setattr(dense, "saved_network", None)
+    lower = in_blocks(model, neurites, output, threshold=0.05, block=(20, 18, 25))
     assert lower["labels"].max() < calm["labels"].max()
     for threshold, found in (("0.5", calm), ("0.05", lower)):
         lookup = zarr.open_array(output / "lookup" / threshold, mode="r")[:]
@@ -170,14 +165,18 @@ def test_two_ranks_equal_one_and_a_new_threshold_runs_no_network(
 
 
 def test_the_pilot_counts_the_files_of_the_whole(model, neurites, calm, tmp_path, capsys):
-    in_blocks(model, neurites, tmp_path / "out.zarr", pilot=True, block=(20, 18, 25))
+    in_process(
+        "segment", model, f"{neurites}:raw", tmp_path / "out.zarr", pilot=True, block=(20, 18, 25)
+    )
     gigabytes, files = re.search(r"disk +(\S+) GB in (\d+) files", capsys.readouterr().out).groups()
     sizes = [one.stat().st_size for one in model.with_name("calm.zarr").rglob("*") if one.is_file()]
     assert int(files) == len(sizes) and 0.5 < float(gigabytes) * 1e9 / sum(sizes) < 1.5
     assert [path.name for path in tmp_path.iterdir()] == ["out.pilot.zarr"]
 
 
-@pytest.mark.parametrize(("name", "message"), [("out.h5", "out.zarr"), ("mine", "something other")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("out.tif", "like out.zarr"), ("mine", "something other")]
+)
 def test_outputs_that_are_refused(model, neurites, tmp_path, name, message):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("keep")
@@ -194,7 +193,7 @@ def test_the_workflow_and_what_a_new_threshold_reruns(project, model, neurites, 
     project.do("choose_held_out", "adopt_model", *steps, "write_report")
     output = project.folder / "results/segmentations/tiny/new.zarr"
     assert_same_arrays(arrays_of(output), calm)
-    monkeypatch.setattr(segment_blocks, "Predictor", None)
+    monkeypatch.setattr(dense, "saved_network", None)
     project.set(segmentation__threshold=0.05, segmentation__jobs=2).do(*steps)
     assert arrays_of(output)["labels"].max() < calm["labels"].max()
 
@@ -203,7 +202,7 @@ def test_a_dry_run_of_a_hundred_thousand_blocks_has_only_the_jobs_asked_for(proj
     with h5py.File(project.folder / "huge.h5", "w") as file:
         file.create_dataset("raw", (12800, 12800, 10240), "u1", chunks=(64, 64, 64))
     project.config["volumes"].append({"name": "huge", "role": "predict", "image": "huge.h5"})
-    said = project.set(segmentation={"runs": "tiny", "jobs": 5}).command("run", "-n")
+    said = project.set(segmentation={"runs": "tiny", "jobs": 5}).dry_run()
     assert said.count("rule segment_blocks:") == 5 and said.count("rule stitch_blocks:") == 1
     assert "fragment_blocks" not in planned_rules(said)
 
