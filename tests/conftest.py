@@ -9,7 +9,10 @@ from ffnflow.sampling.phantom import packed_neurites
 
 os.environ.update(HYDRA_IFACE="lo", FI_TCP_IFACE="lo", UCX_NET_DEVICES="lo")
 os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # ranks outnumber cores, so none may spin
-os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for the processes that `forked` starts
+# The server of `support.forked` imports from here.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(ROOT / "tests"), *filter(None, [os.getenv("PYTHONPATH")])]
+)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # results are compared to the last digits
 
 

@@ -8,7 +8,9 @@ import multiprocessing
 import os
 import pkgutil
 import re
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,8 +31,9 @@ from ffnflow.cli.parser import build_parser
 from ffnflow.planning.plan import Plan
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
+from ffnflow.settings import jobs
 from ffnflow.settings.config import parse_config
-from ffnflow.stages.runner import run_job
+from ffnflow.stages.runner import guarded, run_job
 from ffnflow.tasks.lookup import task_of
 
 ROOT = Path(__file__).parents[1]
@@ -136,6 +139,37 @@ def _ffnflow_run(*arguments):
 
     sys.argv, os.execv = ["ffnflow", "run", *map(str, arguments)], start_snakemake
     main()
+
+
+def die_at_rename(number):
+    """Every write ends in a rename, so this reaches each state that a kill can leave."""
+    renames = itertools.count(1)
+
+    def watch(event, _):
+        if event == "os.rename" and next(renames) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def _run_jobs(calls, fatal_rename):
+    die_at_rename(fatal_rename)
+    kinds = {kind.rule: kind for kind in vars(jobs).values() if hasattr(kind, "rule")}
+    kinds["train_model"] = jobs.TrainJob
+    with guarded() as comm:
+        for rule, settings in calls:
+            print(
+                f"job {rule} {(job := kinds[rule].model_validate_json(settings)).label}", flush=True
+            )
+            run_job(job, Machine(comm, threads=1))
+            for path in job.outputs if job.completes_result else ():  # as Snakemake does
+                (path / ".snakemake_timestamp" if path.is_dir() else path).touch()
+
+
+def worked(said):
+    """The rules of those jobs that did not find themselves current, by `Project.update`."""
+    started = set(re.findall(r"^job (\w+) (\S+)$", said, re.MULTILINE))
+    return {rule for rule, label in started if f"{rule} {label} is up to date" not in said}
 
 
 def wait_for(condition, what, process=None, seconds=300):
@@ -259,6 +293,14 @@ class Project:
     def dry_run(self, *options, status=0):
         found, said = forked(_ffnflow_run, self.write(), "-n", *options, cwd=self.folder)
         assert found == status, said
+        return said
+
+    def update(self, *options, fatal_rename=0):
+        """Like `ffnflow run`, but the jobs that Snakemake plans share one process."""
+        lines = re.findall(r"/scripts/(\w+)\.py .*? ('{.*}') 2>&1", self.dry_run("-p", *options))
+        calls = [(rule, *shlex.split(settings)) for rule, settings in lines]
+        status, said = forked(_run_jobs, calls, fatal_rename, cwd=self.folder)
+        assert status == 0 or (fatal_rename and status == -signal.SIGKILL), said
         return said
 
     def path(self, name, run="tiny"):

@@ -43,9 +43,9 @@ def atomic_hdf5(path: Path, keep_content: bool = False) -> Iterator[h5py.File]:
             with h5py.File(partial, "a", rdcc_nbytes=0) as file:
                 yield file
         except (OSError, RuntimeError) as error:
-            if not (cause := re.search(r"error message = '(.*?)'", str(error))):
+            if not (cause := re.search(r"errno = (\d+)", str(error))):
                 raise
-            raise OSError(f"Cannot write to {path}: {cause[1]}.") from None
+            raise OSError(f"Cannot write to {path}: {os.strerror(int(cause[1]))}.") from None
 
 
 @contextmanager

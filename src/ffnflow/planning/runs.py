@@ -135,7 +135,8 @@ def _network_problems(run: Run) -> Iterator[str]:
     model = run.model
     if model.code:
         if not code_files(model.code):
-            yield f"model.network: {package_of(model.code)} is neither installed nor in {Path.cwd()}."
+            package = package_of(model.code)
+            yield f"model.network: {package} is neither installed nor in {Path.cwd()}."
         return
     norm = model.layout.norm if isinstance(model, AnyUNet) else getattr(model, "norm", "none")
     if norm != "batch":
