@@ -41,4 +41,4 @@ format:
 
 # After a change to the settings classes.
 reference:
-	$(BIN)/python -m ffnflow.settings.reference
+	$(BIN)/python docs/make_reference.py

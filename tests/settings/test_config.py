@@ -1,3 +1,5 @@
+import runpy
+
 import h5py
 import numpy as np
 import pytest
@@ -5,7 +7,6 @@ from support import ROOT, write_volume
 
 from ffnflow.errors import UserError
 from ffnflow.settings.config import parse_config
-from ffnflow.settings.reference import generated_files
 from ffnflow.settings.yaml_files import read_yaml
 
 
@@ -139,6 +140,7 @@ def test_shipped_configs_are_valid(path):
 
 
 def test_the_schema_and_the_reference_page_are_current():
+    generated_files = runpy.run_path(str(ROOT / "docs/make_reference.py"))["generated_files"]
     for name, text in generated_files().items():
         assert (ROOT / name).read_text() == text, "Run `make reference`."
 

@@ -5,6 +5,8 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from ffnflow import layout
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.base import Settings
@@ -23,6 +25,7 @@ Sizes and positions are z,y,x, and one number stands for all three. Relative pat
 working directory. [The config's README](../config/README.md) has examples.
 """
 _TASKS: dict[type, str] = {MaskRun: " of a mask run", AffinityRun: " of an affinity run"}
+_SUFFIXES = {"volumes": "[]", "runs": ".<run>", "exclusion_spheres": ".<volume>[]"}
 
 
 def _sections_in(annotation: Any) -> Iterator[type[Settings]]:
@@ -38,6 +41,14 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for argument in typing.get_args(annotation) for choice in _choices(argument)]
 
 
+def _row(key: str, field: FieldInfo) -> str:
+    default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+    meaning, choices = " ".join((field.description or "").split()), _choices(field.annotation)
+    if len(choices) > 1 and not all(choice in meaning for choice in choices):
+        meaning += f" One of {', '.join(choices)}."
+    return f"| `{key}` | {default} | {meaning} |"
+
+
 def _section(settings: type[Settings], path: str, seen: set[type], task: str = "") -> Iterator[str]:
     task = _TASKS.get(settings, task)
     if settings is FfnOptimizer:  # the first of its kind, so the common keys come before it
@@ -45,10 +56,8 @@ def _section(settings: type[Settings], path: str, seen: set[type], task: str = "
         yield from _section(OptimizerSettings, path, seen)
         task = " of an FFN run"
     yield f"\n## {f'`{path}`' if path else 'Top level'}{task}\n"
-    network, summary = (
-        settings.model_fields.get("network"),
-        " ".join((settings.__doc__ or "").split()),
-    )
+    network = settings.model_fields.get("network")
+    summary = " ".join((settings.__doc__ or "").split())
     adds_keys = summary.startswith("It has the keys")
     is_variant = (network and network.is_required()) or adds_keys or settings in _TASKS
     if network or adds_keys:
@@ -59,17 +68,11 @@ def _section(settings: type[Settings], path: str, seen: set[type], task: str = "
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, field in settings.model_fields.items():
         if field.description and (key in own or not is_variant):
-            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            choices = _choices(field.annotation)
-            unnamed = len(choices) > 1 and not all(c in field.description for c in choices)
-            meaning = (
-                " ".join(field.description.split()) + unnamed * f" One of {', '.join(choices)}."
-            )
-            yield f"| `{key}` | {default} | {meaning} |"
-    for key, field in settings.model_fields.items() if settings is not SegmentationSettings else ():
-        suffix = {"volumes": "[]", "runs": ".<run>", "exclusion_spheres": ".<volume>[]"}.get(
-            key, ""
-        )
+            yield _row(key, field)
+    if settings is SegmentationSettings:  # its candidates are described with the runs
+        return
+    for key, field in settings.model_fields.items():
+        suffix = _SUFFIXES.get(key, "")
         for section in _sections_in(field.annotation):
             if section not in seen:
                 seen.add(section)
