@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 from ffnflow.geometry import AffinityGeometry, add
 from ffnflow.settings.affinity_networks import AffinityUNet, AnyAffinityNetwork
 from ffnflow.settings.augment import Augment
-from ffnflow.settings.base import Extent, Name, Settings, Share
+from ffnflow.settings.base import Extent, Fraction, Name, Settings
 from ffnflow.settings.segmentation import AgglomerationSettings
 from ffnflow.settings.training import (
     OptimizerSettings,
@@ -32,7 +32,7 @@ class AffinitySampling(Sampling):
     """The mirror image, as in prediction, or zeros."""
     probabilities: dict[Name, PositiveFloat] = {}
     """The odds of each training volume, by name. One that is not listed has 1."""
-    min_labelled: Share = 0
+    min_labelled: Fraction = 0
     """Draw again until this share of the output is known and not 0."""
 
 

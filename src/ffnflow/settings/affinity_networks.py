@@ -5,33 +5,20 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    PositiveInt,
-    Tag,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from ffnflow.errors import suggest
 from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections, vec3
 from ffnflow.settings.base import OddSize, Point, Settings, Size
 from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork, DenseNetwork
-from ffnflow.settings.networks import tagged_by_network
+from ffnflow.settings.networks import ByNetwork
 from ffnflow.settings.segmentation import AgglomerationSettings
 from ffnflow.settings.unets import UNetLayout
 
 NEAREST = ((-1, 0, 0), (0, -1, 0), (0, 0, -1))
 _FAR = ((2, 3), (3, 9), (4, 27))  # along z, and in the plane
-_NAMED = {
-    "nearest": NEAREST,
-    "long_range": (
-        *NEAREST,
-        *(offset for z, xy in _FAR for offset in ((-z, 0, 0), (0, -xy, 0), (0, 0, -xy))),
-    ),
-}
+_FAR_OFFSETS = [offset for z, xy in _FAR for offset in ((-z, 0, 0), (0, -xy, 0), (0, 0, -xy))]
+_NAMED = {"nearest": NEAREST, "long_range": (*NEAREST, *_FAR_OFFSETS)}
 
 
 class Patch(Settings):
@@ -44,7 +31,7 @@ class Patch(Settings):
 
 
 def _as_offsets(value: Any) -> Any:
-    """A saved model then holds the offsets themselves, and outlives a change to a name."""
+    """Spell out a name or a patch, so that a saved model outlives a change to their meaning."""
     if isinstance(value, str):
         if value not in _NAMED:
             raise ValueError(f"found {value!r}. {suggest(value, _NAMED)} Or list z,y,x offsets")
@@ -79,7 +66,7 @@ class AffinityNetwork(DenseNetwork):
 
     @property
     def outputs(self) -> int:
-        return len(self.offsets) + self.foreground
+        return len(self.offsets) + (1 if self.foreground else 0)
 
     @property
     def reach(self) -> Vec3:
@@ -90,10 +77,9 @@ class AffinityNetwork(DenseNetwork):
         """For each axis that has offsets along it, the index of the shortest."""
         offsets, found = self.offsets, []
         for axis in range(3):
-            along = [
-                (abs(o[axis]), i) for i, o in enumerate(offsets) if o[axis] and o.count(0) == 2
-            ]
-            found += [min(along)[1]] if along else []
+            along = [i for i, offset in enumerate(offsets) if offset[axis] and offset.count(0) == 2]
+            if along:
+                found.append(min(along, key=lambda i: abs(offsets[i][axis])))
         return found
 
     @property
@@ -151,7 +137,8 @@ class AffinityUNet(AffinityNetwork, AnyUNet):
     @model_validator(mode="after")
     def _levels_agree(self) -> Self:
         layout = self._given_layout()
-        if (found := len(layout.kernels)) != (levels := len(layout.encoder)):
+        found, levels = len(layout.kernels), len(layout.encoder)
+        if found != levels:
             raise ValueError(f"found {found} kernels, but `pools` makes {levels} levels")
         if self.is_flat and any(pool[0] > 1 for pool in self.pools or ()):
             raise ValueError("a fov of one section needs pools of 1 along z, such as [1, 2, 2]")
@@ -185,11 +172,4 @@ class CustomAffinityNetwork(AffinityNetwork, CustomDenseNetwork):
     """Your own network. It has `fov`, `label_size`, `neighborhood` and `foreground`, and these."""
 
 
-_tag = tagged_by_network("unet", {"unet": "<unet>"})
-
-
-AnyAffinityNetwork = Annotated[
-    Annotated[AffinityUNet, Tag("<unet>")] | Annotated[CustomAffinityNetwork, Tag("<custom>")],
-    Discriminator(_tag),
-    BeforeValidator(lambda value: _tag(value) and value),
-]
+AnyAffinityNetwork = Annotated[AffinityUNet | CustomAffinityNetwork, ByNetwork]

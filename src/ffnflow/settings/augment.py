@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from ffnflow.geometry import Vec3, vec3
-from ffnflow.settings.base import Listed, Settings, Share, Size, Triple
+from ffnflow.settings.base import Fraction, Listed, Settings, Size, Triple
 
 _JITTER_SIGMAS = 3  # a draw beyond this that does not fit its volume is drawn again
 
@@ -48,16 +48,17 @@ class Elastic(Settings):
     """The range of the magnification."""
     subsample: PositiveInt = 1
     """Evaluate the splines on a grid this much coarser, and enlarge that linearly."""
-    prob_slip: Share = 0
+    prob_slip: Fraction = 0
     """The chance that a section alone is misplaced."""
-    prob_shift: Share = 0
+    prob_shift: Fraction = 0
     """The chance that a section and all after it are."""
     max_misalign: NonNegativeInt = 0
     """The largest slip or shift, in y and in x."""
 
     @model_validator(mode="after")
     def _chances_add_up(self) -> Self:
-        if (both := self.prob_slip + self.prob_shift) > 1:
+        both = self.prob_slip + self.prob_shift
+        if both > 1:
             raise ValueError(f"prob_slip and prob_shift add up to {both:g}; keep that to 1 or less")
         if bool(both) != bool(self.max_misalign):
             raise ValueError("to misalign sections, give max_misalign, and prob_slip or prob_shift")
@@ -71,11 +72,12 @@ class Elastic(Settings):
         along = abs(np.cos(angles) - 1 + 1 / np.array(self.scale)[:, None])
         across = abs(np.sin(angles))
         walk = max(math.sqrt(z * self.prob_shift / 2), 1)  # shifts add up; 9 in 10 stay within this
-        misalign = 2 * self.max_misalign * walk * bool(z)
+        misalign = 2 * self.max_misalign * walk if z else 0
+        jitter = [2 * _JITTER_SIGMAS * sigma for sigma in self.jitter]
         spans = [
-            z / self.scale[0] + 2 * _JITTER_SIGMAS * self.jitter[0] * bool(z),
-            (along * y + across * x).max() + 2 * _JITTER_SIGMAS * self.jitter[1] + misalign,
-            (along * x + across * y).max() + 2 * _JITTER_SIGMAS * self.jitter[2] + misalign,
+            z / self.scale[0] + jitter[0] if z else 0,
+            (along * y + across * x).max() + jitter[1] + misalign,
+            (along * x + across * y).max() + jitter[2] + misalign,
         ]
         pairs = zip(spans, size, strict=True)  # between voxels, both neighbours are read
         return vec3(n if span == n - 1 else math.ceil(span) + 2 for span, n in pairs)
@@ -84,7 +86,7 @@ class Elastic(Settings):
 class Blur(Settings):
     sigma: Sigmas = (0, 1, 1)
     """Of a Gaussian, in voxels."""
-    probability: Share = 1
+    probability: Fraction = 1
     """The chance that an example is blurred."""
 
 
@@ -103,11 +105,11 @@ class Noise(Settings):
 
 
 class MissingSections(Settings):
-    prob_blank: Share = 0.03
+    prob_blank: Fraction = 0.03
     """The chance that a section is black."""
-    prob_fade: Share = 0.03
+    prob_fade: Fraction = 0.03
     """The chance that it loses contrast."""
-    contrast: Share = 0.1
+    contrast: Fraction = 0.1
     """What a faded section keeps."""
 
 

@@ -4,19 +4,22 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, Union, get_args
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    GetPydanticSchema,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
     ValidationError,
     model_validator,
 )
@@ -38,12 +41,10 @@ class Settings(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
-        """Each with its likely spelling, and beside whatever else is wrong with the section."""
-        unknown = (
-            [key for key in data if key not in cls.model_fields] if isinstance(data, dict) else []
-        )
-        if not unknown:
+        """Name each one with its likely spelling, beside the section's other faults."""
+        if not isinstance(data, dict) or data.keys() <= cls.model_fields.keys():
             return validate({} if data is None else data)  # None: a section with nothing under it
+        unknown = [key for key in data if key not in cls.model_fields]
         problems: list[tuple[Any, str]] = [
             ((), f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}") for key in unknown
         ]
@@ -64,7 +65,7 @@ class Settings(BaseModel):
 
 
 def _without_empty_sections(settings: Settings, values: dict[str, Any]) -> dict[str, Any]:
-    """A section whose only changes were excluded is as good as unchanged."""
+    """Drop the sections whose only changes were excluded."""
     for key in list(values):
         if isinstance(section := getattr(settings, key), Settings):
             values[key] = _without_empty_sections(section, values[key])
@@ -74,12 +75,39 @@ def _without_empty_sections(settings: Settings, values: dict[str, Any]) -> dict[
     return values
 
 
+def given_value(section: Any, key: str, default: Any = None) -> Any:
+    """A key of a section, before or after its validation."""
+    if isinstance(section, dict):
+        return section.get(key, default)
+    return getattr(section, key, default)
+
+
+def chosen_by(choose: Callable[[Any, Sequence[Any]], type]) -> GetPydanticSchema:
+    """Mark a union of sections, of which `choose(value, members)` picks one or refuses the value.
+
+    Only that member's faults are then reported.
+    """
+
+    def schema(union: Any, handler: Any) -> Any:
+        members = get_args(union)
+
+        def checked(value: Any) -> Any:
+            choose(value, members)  # a discriminator may not raise
+            return value
+
+        tagged: Any = tuple(Annotated[one, Tag(f"<{one.__name__}>")] for one in members)
+        by_tag = Discriminator(lambda value: f"<{choose(value, members).__name__}>")
+        return handler(Annotated[Union[tagged], by_tag, BeforeValidator(checked)])  # noqa: UP007
+
+    return GetPydanticSchema(schema)
+
+
 def canonical_json(data: Any) -> str:
     return json.dumps(data, sort_keys=True, separators=(",", ":"))
 
 
 def _as_list(value: Any) -> Any:
-    """Lists also come as text, from a table's cell or a command line."""
+    """Make a list of one number, or of the text of a table's cell or a command line."""
     if isinstance(value, str):
         return re.findall(r"[^\s,;\[\]()]+", value)
     return [value] if isinstance(value, int | float) else value
@@ -89,7 +117,7 @@ def _as_triple(value: Any) -> Any:
     items = _as_list(value.replace("×", " ") if isinstance(value, str) else value)
     if not isinstance(items, list | tuple) or len(items) not in (1, 3):
         raise ValueError(f"found {value!r}; give three numbers in z,y,x order, or one for all")
-    return list(items) * (3 // len(items))
+    return list(items) * 3 if len(items) == 1 else list(items)
 
 
 def _check_odd(size: Vec3) -> Vec3:
@@ -118,7 +146,7 @@ def _check_name(name: str) -> str:
 
 Listed = BeforeValidator(_as_list)
 Triple = BeforeValidator(_as_triple)
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Point = Annotated[tuple[int, int, int], Triple]
@@ -154,7 +182,6 @@ def explained(source: str) -> Iterator[None]:
             # Tags of unions are written <tag>, and are no part of what the user typed.
             keys = [key for key in problem["loc"] if not str(key).startswith(("<", "[key]"))]
             where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
-            lines.append(
-                f"{where.lstrip('.')}: {_describe(problem)}" if where else _describe(problem)
-            )
+            prefix = f"{where.lstrip('.')}: " if where else ""
+            lines.append(prefix + _describe(problem))
         raise UserError(f"{source}: " + "\n  ".join(lines)) from None

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -24,11 +24,16 @@ from ffnflow.settings.volumes import Role, VolumeRow
 
 
 def _rows(volumes: Any) -> Any:
-    """`volumes` holds rows, or the path of a table of them."""
+    """The rows of `volumes`, which may be the path of a table."""
     rows = read_rows(Path(volumes).expanduser()) if isinstance(volumes, str) else volumes
     if isinstance(rows, list) and len(rows) > limits.VOLUMES:
         raise ValueError(f"found {len(rows):,} volumes; list at most {limits.VOLUMES:,}")
     return rows
+
+
+def _check_known(names: Iterable[str], known: Collection[str], complaint: str) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"{complaint} {unknown[0]!r}. {suggest(unknown[0], known)}")
 
 
 class Config(Settings):
@@ -48,55 +53,49 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _names_fit_together(self) -> Self:
-        if problem := next(self._problems(), None):
-            raise ValueError(problem)
-        return self
-
-    def _problems(self) -> Iterator[str]:
         names = Counter(volume.name for volume in self.volumes)
         if repeated := [name for name, count in names.items() if count > 1]:
-            yield (f"volumes: the name {repeated[0]!r} is used twice; give each its own")
+            raise ValueError(f"volumes: the name {repeated[0]!r} is used twice; give each its own")
         labelled = {volume.name for volume in self.volumes if volume.role != "predict"}
-        for name, run in self.runs.items():
-            for volume in set(run.sampling.volumes or ()) - labelled:
-                advice = suggest(volume, labelled)
-                yield (f"runs.{name}.sampling.volumes: no labelled {volume!r}. {advice}")
-            training = [row.name for row in self.volumes_of(name) if row.role == "train"]
-            for volume in set(getattr(run.sampling, "probabilities", ())) - set(training):
-                advice = suggest(volume, training)
-                yield (f"runs.{name}.sampling.probabilities: no {volume!r}. {advice}")
-            roles = {row.role for row in self.volumes_of(name)}
-            if run.steps and "train" not in roles:
-                yield (
-                    f"runs.{name}: of its volumes, none has `role: train`, so there is nothing to "
-                    "learn from"
-                )
-            dense = {row.role for row in self.volumes_of(name) if row.labels}
-            if run.records.validation_steps and "validation" not in dense:
-                yield (
-                    f"runs.{name}.records.validation_steps needs a validation volume with labels"
-                )
-            if len(self.flooding(name).candidates) > 1 and "validation" not in roles:
-                yield (f"runs.{name}: segmentation.candidates need a validation volume")
+        for name in self.runs:
+            self._check_run(name, labelled)
         segmenting = [name for name, run in self.runs.items() if not run.labels_are_classes]
-        for name in set(self.segmentation.runs) - set(segmenting):
-            advice = suggest(name, segmenting)
-            yield (f"segmentation.runs: no FFN or affinity run {name!r}. {advice}")
+        _check_known(
+            self.segmentation.runs, segmenting, "segmentation.runs: no FFN or affinity run"
+        )
         if self.segmentation.runs and not self.with_role("predict"):
-            yield ("segmentation.runs: add a volume with `role: predict` to segment")
-        users = [name for name in self.runs if self.segments(name)]
-        if (traced := next((row for row in self.volumes if row.skeletons), None)) and not users:
-            yield (
-                f"volumes: {traced.name!r} has skeletons, but no run makes a segmentation to score "
+            raise ValueError("segmentation.runs: add a volume with `role: predict` to segment")
+        traced = [row.name for row in self.volumes if row.skeletons]
+        if traced and not any(map(self.segments, self.runs)):
+            raise ValueError(
+                f"volumes: {traced[0]!r} has skeletons, but no run makes a segmentation to score "
                 "with them. For an FFN, add `segmentation: {evaluate: true}`"
             )
         for key in ("ids", "exclusion_spheres"):
-            for name in getattr(self.partitions, key).keys() - labelled:
-                advice = suggest(name, labelled)
-                yield (f"partitions.{key}: no labelled volume {name!r}. {advice}")
+            by_volume = getattr(self.partitions, key)
+            _check_known(by_volume, labelled, f"partitions.{key}: no labelled volume")
+        return self
+
+    def _check_run(self, name: str, labelled: set[str]) -> None:
+        run, rows, key = self.runs[name], self.volumes_of(name), f"runs.{name}"
+        _check_known(run.sampling.volumes or (), labelled, f"{key}.sampling.volumes: no labelled")
+        training = [row.name for row in rows if row.role == "train"]
+        validation = [row for row in rows if row.role == "validation"]
+        odds = getattr(run.sampling, "probabilities", ())
+        _check_known(odds, training, f"{key}.sampling.probabilities: no")
+        if run.steps and not training:
+            raise ValueError(
+                f"{key}: of its volumes, none has `role: train`, so there is nothing to learn from"
+            )
+        if run.records.validation_steps and not any(row.labels for row in validation):
+            raise ValueError(
+                f"{key}.records.validation_steps needs a validation volume with labels"
+            )
+        if len(self.flooding(name).candidates) > 1 and not validation:
+            raise ValueError(f"{key}: segmentation.candidates need a validation volume")
 
     def with_role(self, *roles: Role) -> list[VolumeRow]:
-        """Sorted by name, so that the order of the rows changes no result."""
+        """The volumes with these roles, sorted so that the order of the rows changes no result."""
         return sorted((row for row in self.volumes if row.role in roles), key=lambda row: row.name)
 
     def flooding(self, name: str) -> FloodTrials:
@@ -112,7 +111,7 @@ class Config(Settings):
         return self.runs[name].task == "affinity" or bool(self.flooding(name).trials)
 
     def volumes_of(self, name: str) -> list[VolumeRow]:
-        """Those that a run trains and is scored on."""
+        """The volumes that a run trains and is scored on."""
         run, rows = self.runs[name], self.with_role("train", "validation", "test")
         if not self.segments(name):
             rows = [row for row in rows if row.labels]
@@ -133,7 +132,7 @@ class Config(Settings):
         return self.with_role("predict") if name in self.segmentation.runs else []
 
     def class_count(self, name: str) -> int:
-        """Of the run's predictions. 0 if it makes none."""
+        """How many classes the run predicts. 0 if it is no mask run."""
         run = self.runs[name]
         return run.model.classes if run.task == "mask" else 0
 

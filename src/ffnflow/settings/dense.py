@@ -38,7 +38,7 @@ class DenseNetwork(NetworkSettings):
         return self.training_window
 
     def scoring_window(self, settings: TileSettings | None) -> Window:
-        """Never above the usual tile, because a held-out volume is seldom large."""
+        """The window for held-out volumes. They are seldom large, so at most the usual tile."""
         settings = settings or TileSettings()
         tile = vec3(map(min, settings.tile or self.usual_tile, self.usual_tile))
         return self.window(tile, settings.context)
@@ -51,7 +51,7 @@ class DenseNetwork(NetworkSettings):
 
     @property
     def weight_count(self) -> int:
-        """0 if only building the network could tell."""
+        """The number of weights, or 0 if only building the network could tell."""
         return 0
 
     def bytes_to_predict(self, window: Window) -> int:
@@ -60,13 +60,14 @@ class DenseNetwork(NetworkSettings):
         return 4 * (maps + outputs) * window.batch_size + 20 * self.weight_count
 
     def bytes_to_train(self, run: RunSettings, scored: Window) -> int:
-        """Weights, gradient and Adam's two moments, twice over to save and send them; examples."""
+        """The memory for examples, and twice that of weights, gradient and Adam's two moments."""
         window, batches = self.training_window, run.backend.prefetch + 2
         image, truth = 4 * math.prod(window.input), 5 * self.outputs * math.prod(window.output)
         loading = (10 * image + 3 * truth) * run.backend.loaders  # a deformation's map, and copies
         waiting = (image + truth) * run.batch_size * batches
         validation = self.bytes_to_predict(scored) if run.records.validation_steps else 0
-        return 32 * self.weight_count + loading + waiting + validation
+        state = 32 * self.weight_count  # with a copy, to save and send it
+        return state + loading + waiting + validation
 
     def resolved(self) -> Self:
         """Fill in the sizes that the config leaves to be derived."""
@@ -75,7 +76,8 @@ class DenseNetwork(NetworkSettings):
 
     def problems(self) -> Iterator[str]:
         window = self.training_window
-        if any(map(operator.gt, window.output, most := self._largest_output(window.input))):
+        most = self._largest_output(window.input)
+        if any(map(operator.gt, window.output, most)):
             yield (
                 f"model.label_size: found {list(window.output)}, but a fov of {list(window.input)} "
                 f"gives at most {list(most)}."
@@ -117,11 +119,11 @@ class AnyUNet(DenseNetwork):
 
     @property
     def _widest(self) -> int:
-        """At the finest level, the skip, the upsampled map and their copies are all held."""
+        """The finest level's skip, its upsampled map and their copies, which are all held."""
         return 3 * (self.layout.encoder[0][-1] + sum(self.layout.up[:1]))
 
     def window(self, tile: Vec3 | None = None, context: Vec3 | None = None) -> Window:
-        """Input and output grow by whole strides, so every tile is pooled on the same grid."""
+        """The window, grown by whole strides so that every tile is pooled on the same grid."""
         layout, fov = self.layout, self.training_window.input
         output = list(round_up(tile or self.usual_tile, layout.stride))
         sizes, valid_output = [], self._largest_output(fov)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ffnflow.settings.base import Ids, Nanometres, Settings, Share
+from ffnflow.settings.base import Fraction, Ids, Nanometres, Settings
 
 
 class ExportSettings(Settings):
@@ -10,7 +10,7 @@ class ExportSettings(Settings):
     """ome-zarr (the default), precomputed, or webknossos for an agglomerate file."""
     kind: Literal["image", "labels"] | None = None
     """image or labels. Default: labels for integers of over 16 bits."""
-    threshold: Share | None = None
+    threshold: Fraction | None = None
     """Default: the segmentation's own."""
     meshes: Ids | None = None  # none listed stands for all
     voxel_size: Nanometres | None = None

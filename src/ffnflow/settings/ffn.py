@@ -4,10 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import (
-    PositiveInt,
-    model_validator,
-)
+from pydantic import PositiveInt, model_validator
 
 from ffnflow.geometry import FfnGeometry, Vec3, VoxelSize, vec3
 from ffnflow.settings.augment import Augment
@@ -108,7 +105,7 @@ class FfnRun(RunSettings):
     def geometry(self) -> FfnGeometry:
         fov, deltas = self.model.fov, self.model.deltas
         assert fov and deltas, "with_fov() comes first"
-        spare_moves = int(self.sampling.policy == "max_pred_moves")
+        spare_moves = 1 if self.sampling.policy == "max_pred_moves" else 0
         canvas = self.model.canvas_fov or fov
         output = self.model.output_fov or canvas
         return FfnGeometry(fov, canvas, output, deltas, self.sampling.fov_moves, spare_moves)

@@ -80,7 +80,7 @@ class LossSettings(Settings):
 
     @property
     def can_be_compiled(self) -> bool:
-        """Two losses call NumPy, and MS-SSIM has branches of different shapes."""
+        """Whether XLA can. Two losses call NumPy, and MS-SSIM has branches of different shapes."""
         return self.name not in ("boundary", "ot", "ms_ssim")
 
     @model_validator(mode="after")

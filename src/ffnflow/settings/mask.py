@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, model_validator
 
 from ffnflow.geometry import MaskGeometry, Vec3
 from ffnflow.settings.augment import Augment, Elastic
-from ffnflow.settings.base import Extent, Listed, Samples, Settings
+from ffnflow.settings.base import Extent, Fraction, Listed, Samples, Settings
 from ffnflow.settings.mask_networks import AnyMaskNetwork, UNet
 from ffnflow.settings.segmentation import PredictionSettings
 from ffnflow.settings.training import RunSettings, Sampling
@@ -34,7 +34,7 @@ class MaskLoss(Settings):
 class SparseDraw(Settings):
     samples: Samples = 100_000
     """For `sparse`: centres from each volume."""
-    true_ratio: Annotated[float, Field(ge=0, le=1)] = 0.8
+    true_ratio: Fraction = 0.8
     """For `sparse`: the share of them that lies near the mask."""
 
 

@@ -4,25 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Discriminator,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    Tag,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from ffnflow.geometry import Vec3, vec3
 from ffnflow.settings.base import Listed, OddSize, Size
 from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork, DenseNetwork
-from ffnflow.settings.networks import tagged_by_network
+from ffnflow.settings.networks import ByNetwork
 from ffnflow.settings.unets import PRESETS, UNetLayout
 
 # The channels of the three pooled convolutions, then of the layers after them.
 CLASSIFIERS = {"conv_pool_model": (32, 32, 32, 512), "tissue_model": (64, 64, 64, 16, 512)}
 _SMALLEST_PATCH = 22  # three times, lose 2 and halve
+_Channels = Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)]
 
 
 class MaskNetwork(DenseNetwork):
@@ -45,13 +38,7 @@ class UNet(MaskNetwork, AnyUNet):
     """[A U-Net or a patch classifier](masks.md#networks), or the import path of your function."""
     width: PositiveFloat = 1
     """Multiplies the channels of every layer."""
-    encoder: (
-        Annotated[
-            tuple[Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)], ...],
-            Field(min_length=1, max_length=8),
-        ]
-        | None
-    ) = None
+    encoder: Annotated[tuple[_Channels, ...], Field(min_length=1, max_length=8)] | None = None
     """For each level, the channels of its convolutions, such as `[[16, 16], [32, 32]]`. The
     decoder then mirrors it."""
     kernels: tuple[OddSize, ...] | None = None
@@ -119,14 +106,4 @@ class CustomMaskNetwork(MaskNetwork, CustomDenseNetwork):
     """Your own network. It has `fov`, `label_size` and `num_classes`, and these."""
 
 
-_TAGS = dict.fromkeys(PRESETS, "<unet>") | dict.fromkeys(CLASSIFIERS, "<classifier>")
-_tag = tagged_by_network("unet", _TAGS)
-
-
-AnyMaskNetwork = Annotated[
-    Annotated[UNet, Tag("<unet>")]
-    | Annotated[PatchClassifier, Tag("<classifier>")]
-    | Annotated[CustomMaskNetwork, Tag("<custom>")],
-    Discriminator(_tag),
-    BeforeValidator(lambda value: _tag(value) and value),
-]
+AnyMaskNetwork = Annotated[UNet | PatchClassifier | CustomMaskNetwork, ByNetwork]

@@ -1,13 +1,13 @@
 """The `model` of an FFN run."""
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, PositiveInt, Tag
+from pydantic import Field, JsonValue, PositiveInt
 
 from ffnflow.errors import suggest
 from ffnflow.geometry import Vec3, VoxelSize, add, half
-from ffnflow.settings.base import Extent, OddSize, Settings
+from ffnflow.settings.base import Extent, OddSize, Settings, chosen_by, given_value
 
 Activation = Literal["relu", "leaky_relu"]
 ImportPath = Annotated[str, Field(pattern=r"^\w+(\.\w+)*[.:]\w+$")]
@@ -26,18 +26,19 @@ class NetworkSettings(Settings):
         return name if _is_import_path(name) else None
 
 
-def tagged_by_network(default: str, tags: Mapping[str, str]) -> Callable[[Any], str]:
-    """Finds the tag of a `model` section in a union, by the name of its network."""
+def _network_class(section: Any, classes: Sequence[type[Settings]]) -> type:
+    """The class for a `model` section. The first is the default, and the last a user's own."""
+    *built_in, custom = classes
+    fields = {one: one.model_fields["network"] for one in built_in}
+    by_name = {name: one for one in built_in for name in get_args(fields[one].annotation)}
+    name = str(given_value(section, "network") or fields[built_in[0]].default)
+    if name not in by_name and not _is_import_path(name):
+        advice = suggest(name, by_name)
+        raise ValueError(f"unknown network {name!r}. {advice} Or give module:function")
+    return by_name.get(name, custom)
 
-    def tag(value: Any) -> str:
-        given = value.get("network") if isinstance(value, dict) else getattr(value, "network", None)
-        name = str(given or default)
-        if name not in tags and not _is_import_path(name):
-            advice = suggest(name, tags)
-            raise ValueError(f"unknown network {name!r}. {advice} Or give module:function")
-        return tags.get(name, "<custom>")
 
-    return tag
+ByNetwork = chosen_by(_network_class)
 
 
 class Network(NetworkSettings):
@@ -123,16 +124,6 @@ class CustomNetwork(Network):
     """Keyword arguments for the function."""
 
 
-_tag = tagged_by_network(
-    "standard", {name: f"<{name}>" for name in ("standard", "multiscale", "tracer")}
-)
-
-
 AnyNetwork = Annotated[
-    Annotated[StandardNetwork, Tag("<standard>")]
-    | Annotated[MultiscaleNetwork, Tag("<multiscale>")]
-    | Annotated[TracerNetwork, Tag("<tracer>")]
-    | Annotated[CustomNetwork, Tag("<custom>")],
-    Discriminator(_tag),
-    BeforeValidator(lambda value: _tag(value) and value),  # only here may an error be raised
+    StandardNetwork | MultiscaleNetwork | TracerNetwork | CustomNetwork, ByNetwork
 ]

@@ -7,11 +7,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from ffnflow.geometry import Blocks, Box, Vec3, VoxelSize, has_thick_sections, vec3
 from ffnflow.settings.base import (
     Extent,
+    Fraction,
     Listed,
     Name,
     Probability,
     Settings,
-    Share,
     Size,
     WindowSize,
 )
@@ -48,7 +48,7 @@ class GraphSettings(Settings):
 
     usual_threshold: ClassVar[float]
 
-    threshold: Share | None = None
+    threshold: Fraction | None = None
 
     @property
     def merges(self) -> bool:
@@ -68,7 +68,7 @@ class AgglomerationSettings(GraphSettings, TileSettings):
     """For `watershed`: a seed is farthest from a boundary among the voxels this near."""
     per_section: bool | None = None
     """Keep each fragment to one section. Default: for thick sections."""
-    threshold: Share | None = None
+    threshold: Fraction | None = None
     """Fragments merge while their mean affinity is above this. Default: the best on validation,
     or else 0.5."""
 
@@ -96,11 +96,11 @@ class FloodSettings(GraphSettings):
     """Grow each pair of neighbouring segments again, and score whether they are one."""
     regrow_radius: Extent | None = None
     """For `agglomerate`: half the box to grow in. Default: 50, but 25 across thick sections."""
-    min_recovered: Share = 0.6
+    min_recovered: Fraction = 0.6
     """For `agglomerate`: each growth must cover more than this of both segments."""
-    max_deleted: Share = 0.02
+    max_deleted: Fraction = 0.02
     """For `agglomerate`: one growth must take back less than this share of its voxels."""
-    threshold: Share | None = None
+    threshold: Fraction | None = None
     """For `agglomerate`: a pair merges if the IoU of its growths is above this. Default: the best
     on validation, or else 0.8."""
 
@@ -110,7 +110,7 @@ class FloodSettings(GraphSettings):
 
     @property
     def without_last_step(self) -> "FloodSettings | None":
-        """The steps are filling, consensus and agglomeration."""
+        """These settings less the last of filling, consensus and agglomeration, if any remain."""
         if self.agglomerate:
             return FloodSettings(**self.model_dump(exclude={"agglomerate", *OF_AGGLOMERATION}))
         return self.model_copy(update={"consensus": False}) if self.consensus else None
@@ -131,11 +131,11 @@ class FloodTrials(FloodSettings):
 
     @property
     def trials(self) -> tuple[FloodSettings, ...]:
-        """The candidates must have been `completed`."""
+        """What evaluation segments with. The candidates must have been `completed`."""
         return self.candidates or ((self.base,) if self.evaluate else ())
 
     def completed(self) -> "FloodTrials":
-        """Each candidate takes the keys that it leaves out from this section."""
+        """Give each candidate the keys that it leaves out, from this section."""
         candidates = tuple(
             self.base.model_copy(update=one.model_dump(exclude_unset=True))
             for one in self.candidates
@@ -162,9 +162,8 @@ class BlockSettings(Settings):
     def cut(self, box: Box, model: _Segmenting, voxel_size: VoxelSize) -> Blocks:
         size = self.block or ((64, 512, 512) if has_thick_sections(voxel_size) else (256,) * 3)
         z, y, x = self.overlap or model.usual_overlap(voxel_size)
-        return Blocks(
-            box, vec3(map(min, size, box.shape)), (z if model.spans_sections else 0, y, x)
-        )
+        overlap = (z if model.spans_sections else 0, y, x)
+        return Blocks(box, vec3(map(min, size, box.shape)), overlap)
 
 
 class SegmentationSettings(AgglomerationSettings, FloodTrials, PredictionSettings, BlockSettings):

@@ -78,7 +78,7 @@ class Site(Settings):
 
 
 def load_site(profile: Path, shipped: Path) -> Site:
-    """A copied profile may be older than this release. The shipped one supplies what it lacks."""
+    """Read a profile. It may be older than this release, so the shipped one fills its gaps."""
     path = profile / "site.yaml"
     settings = read_yaml(shipped / "site.yaml") | read_yaml(path)
     rules = read_yaml(shipped / "rules.yaml")

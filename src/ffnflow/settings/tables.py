@@ -18,7 +18,7 @@ def _heading(cell: str) -> str:
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str]:
-    """Its line and its separator. A title may stand above it."""
+    """The line of the headings, and its separator. A title may stand above it."""
     for number, line in enumerate(lines):
         for separator in "\t,;|":
             if set(map(_heading, line.split(separator))) >= _NEEDED:
@@ -50,26 +50,19 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     headings = list(map(_heading, first))
     if twice := [name for name, count in Counter(filter(None, headings)).items() if count > 1]:
         raise ValueError(f"{path} has two columns headed {twice[0]!r}; keep one")
-    cells = (
-        {
-            key: cell
-            for key, cell in zip(headings, row, strict=True)
-            if cell and not _REMARKS.fullmatch(key)
-        }
-        for row in rows
-    )
+    kept = [(column, key) for column, key in enumerate(headings) if not _REMARKS.fullmatch(key)]
+    cells = ({key: row[column] for column, key in kept if row[column]} for row in rows)
     return [_checked(row, path) for row in cells if row]
 
 
 def _checked(row: dict[str, str], path: Path) -> dict[str, str]:
     if "" in row:
         raise ValueError(f"{path}: the cell {row['']!r} has no heading; give it one, or remove it")
-    for cell in filter(_SPREADSHEET_ERROR.fullmatch, row.values()):
-        raise ValueError(f"{path} has a cell {cell}, which is a spreadsheet's error; mend it")
-    for key in row.keys() & {"ignore_ids"}:
-        if re.search(r"\d[eE]\+\d|^\d{1,3}(,\d{3})+$", row[key]):
-            raise ValueError(
-                f"{path}: {key} is {row[key]!r}, which a spreadsheet has formatted. Make the "
-                "column text, and write whole ids with spaces between them"
-            )
-    return row | {key: row[key].lower() for key in row.keys() & {"role"}}
+    if errors := [cell for cell in row.values() if _SPREADSHEET_ERROR.fullmatch(cell)]:
+        raise ValueError(f"{path} has a cell {errors[0]}, which is a spreadsheet's error; mend it")
+    if re.search(r"\d[eE]\+\d|^\d{1,3}(,\d{3})+$", row.get("ignore_ids", "")):
+        raise ValueError(
+            f"{path}: ignore_ids is {row['ignore_ids']!r}, which a spreadsheet has formatted. "
+            "Make the column text, and write whole ids with spaces between them"
+        )
+    return row | {"role": row["role"].lower()} if "role" in row else row

@@ -29,14 +29,14 @@ class UNetLayout:
 
     @property
     def stride(self) -> Vec3:
-        """Shifting the input by a multiple of this shifts the output alike."""
+        """The product of the pools. Shifting the input by it shifts the output alike."""
         return vec3(math.prod(pool[axis] for pool in self.pools) for axis in range(3))
 
     def output_size(self, size: int, axis: int) -> int | None:
-        """None if the network cannot take this size."""
+        """The output's size for this input, or None if the network cannot take it."""
 
         def convolved(size: int, kernel: Vec3, times: int) -> int:
-            return size - (kernel[axis] - 1) * times * (self.padding == "valid")
+            return size - (kernel[axis] - 1) * times if self.padding == "valid" else size
 
         if axis == 0 and self.averages_z == "input":
             size = 1
@@ -52,7 +52,9 @@ class UNetLayout:
                 return None
             size = skips[level] if self.pads_to_skip else size * self.pools[level][axis]
             size = convolved(size, self.kernels[level], len(self.decoder[level]))
-        size = convolved(convolved(size, self.kernels[0], bool(self.narrow)), self.head, 1)
+        if self.narrow:
+            size = convolved(size, self.kernels[0], 1)
+        size = convolved(size, self.head, 1)
         if size < 1:
             return None
         return 1 if axis == 0 and self.averages_z else size
@@ -64,19 +66,19 @@ class UNetLayout:
 
     def reach(self, axis: int) -> int:
         """With "same" padding, how far from an output voxel the input can still change it."""
-        reach = self.head[axis] // 2 + self.kernels[0][axis] // 2 * bool(self.narrow)
+        reach = self.head[axis] // 2 + (self.kernels[0][axis] // 2 if self.narrow else 0)
         step = 1  # between the voxels of a level
         for level, kernel in enumerate(self.kernels):
             reach += step * (kernel[axis] // 2) * len(self.encoder[level])
             if level < len(self.pools):
                 pool = self.pools[level][axis]
                 reach += step * (kernel[axis] // 2) * len(self.decoder[level])
-                reach += step * (pool - 1) * (1 + self.pads_to_skip)
+                reach += step * (pool - 1) * (2 if self.pads_to_skip else 1)
                 step *= pool
         return reach
 
     def weights(self) -> int:
-        """Those of the kernels, without the head's."""
+        """The number of weights in the kernels, without the head's."""
 
         def stack(channels: int, widths: tuple[int, ...], level: int) -> int:
             pairs = itertools.pairwise((channels, *widths))
@@ -93,8 +95,8 @@ class UNetLayout:
         return total
 
     def fitted_to(self, fov: Vec3) -> "UNetLayout":
-        """Where a level is one voxel thick, all but a kernel's middle sees only padding. Those
-        weights would never learn, and would then meet real voxels in a larger tile."""
+        """Flatten the kernels of levels that are one voxel thick. Their outer weights would see
+        only padding, never learn, and then meet real voxels in a larger tile."""
         if self.padding == "valid":
             return self
         kernels, size = [], fov
@@ -104,7 +106,7 @@ class UNetLayout:
         return replace(self, kernels=tuple(kernels), head=vec3(map(min, self.head, kernels[0])))
 
     def with_encoder(self, encoder: Widths) -> "UNetLayout":
-        """The decoder mirrors it. Further levels repeat the last kernel and pool."""
+        """Replace the encoder, and mirror it. Further levels repeat the last kernel and pool."""
 
         def fitted(sizes: tuple[Vec3, ...], count: int) -> tuple[Vec3, ...]:
             return (*sizes, *sizes[-1:] * count)[:count]

@@ -1,6 +1,7 @@
 """Reads a config or a site's settings."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,9 +31,11 @@ def _measure(node: Any) -> None:
     is_mapping = isinstance(node, yaml.MappingNode)
     children = [value for _, value in node.value] if is_mapping else node.value
     sizes = (1 if isinstance(one, yaml.ScalarNode) else one.size for one in children)
-    if node.end_mark is None or (size := 1 + sum(sizes)) > limits.VALUES:
+    holds_itself = node.end_mark is None
+    node.size = math.inf if holds_itself else 1 + sum(sizes)
+    if node.size > limits.VALUES:
         raise yaml.YAMLError(f"with its aliases it holds more than {limits.VALUES:,} values")
-    node.size, seen = size, set()
+    seen = set()
     keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)] if is_mapping else []
     for key in keys:
         if key.value in seen and key.value != "<<":  # PyYAML would let the last one win
@@ -48,7 +51,7 @@ def _ambiguous(loader: Any, node: Any) -> NoReturn:
 
 
 def _integer(loader: Any, node: Any) -> int | str:
-    """YAML 1.1 reads a time limit such as 4:00:00 in base 60, and a name such as 010 in base 8."""
+    """Read an integer, but neither a time such as 4:00:00 in base 60, nor 010 in base 8."""
     if re.fullmatch(r"0\d+|\d{4,}_[\d_]*", node.value):
         _ambiguous(loader, node)
     return node.value if ":" in node.value else loader.construct_yaml_int(node)
