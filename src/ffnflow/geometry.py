@@ -21,6 +21,10 @@ def add(a: Vec3, b: Vec3) -> Vec3:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2]
 
 
+def subtract(a: Vec3, b: Vec3) -> Vec3:
+    return a[0] - b[0], a[1] - b[1], a[2] - b[2]
+
+
 def negate(a: Vec3) -> Vec3:
     return -a[0], -a[1], -a[2]
 
@@ -31,7 +35,7 @@ def half(size: Vec3) -> Vec3:
 
 
 def round_up(size: Vec3, step: Vec3) -> Vec3:
-    return vec3(n + -n % unit for n, unit in zip(size, step, strict=True))
+    return vec3((n + unit - 1) // unit * unit for n, unit in zip(size, step, strict=True))
 
 
 def show(size: Iterable[float]) -> str:
@@ -39,7 +43,7 @@ def show(size: Iterable[float]) -> str:
 
 
 def label_of(size: Vec3) -> str:
-    """For a file's name."""
+    """A size as part of a file's name."""
     return "x".join(map(str, size))
 
 
@@ -64,9 +68,9 @@ class Box:
 
     @staticmethod
     def around(center: Vec3, size: Vec3) -> "Box":
-        """An even size has one voxel more after the centre than before it."""
+        """The box with this centre. An even size has one voxel more after it than before it."""
         before = vec3((n - 1) // 2 for n in size)
-        return Box.of_shape(size).shift(add(center, negate(before)))
+        return Box.of_shape(size).shift(subtract(center, before))
 
     @property
     def shape(self) -> Vec3:
@@ -88,7 +92,7 @@ class Box:
         return Box(add(self.start, by), add(self.stop, by))
 
     def grow(self, by: Vec3) -> "Box":
-        return Box(add(self.start, negate(by)), add(self.stop, by))
+        return Box(subtract(self.start, by), add(self.stop, by))
 
     def shrink(self, by: Vec3) -> "Box":
         return self.grow(negate(by))
@@ -105,8 +109,8 @@ class Box:
 
     def shifts_that_hold(self, inner: "Box") -> "Box":
         """Every shift that puts `inner` inside this box."""
-        stop = add(add(self.stop, negate(inner.stop)), (1, 1, 1))
-        return Box(add(self.start, negate(inner.start)), stop)
+        stop = add(subtract(self.stop, inner.stop), (1, 1, 1))
+        return Box(subtract(self.start, inner.start), stop)
 
     def blocks(self, size: Vec3) -> Iterator["Box"]:
         """Tile the box, z slowest. The last block on each axis may be smaller."""
@@ -150,7 +154,7 @@ class Blocks(Tiles):
 
     @property
     def largest(self) -> Box:
-        """Of a block with its overlap."""
+        """The box of a full block with its overlap."""
         return Box.of_shape(self.size).grow(self.overlap)
 
     @property
@@ -159,7 +163,7 @@ class Blocks(Tiles):
         return math.prod(side + 2 * overlap * (count - 1) for side, count, overlap in sides)
 
     def with_overlap(self, index: int) -> Box:
-        """A thin last block reaches further back, so that a FOV still fits in it."""
+        """A block with its overlap. A thin last one reaches further back, so that a FOV fits."""
         grown = self[index].grow(self.overlap) & self.box
         latest = (stop - 2 * n - 1 for stop, n in zip(grown.stop, self.overlap, strict=True))
         return Box(vec3(map(min, grown.start, latest)), grown.stop) & self.box
@@ -205,7 +209,7 @@ class FfnGeometry:
         return vec3(size + 2 * delta * self.moves for size, delta in sizes)
 
     def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
-        """Two axes can be swapped if their entries are equal. Unknown voxels count as cubic."""
+        """Each axis's sizes: two can be swapped if these agree. Unknown voxels count as cubic."""
         sizes = self.fov, self.canvas_fov, self.output_fov, self.deltas
         return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))
 
@@ -219,7 +223,7 @@ class Window:
 
     @property
     def _before(self) -> Vec3:
-        return half(add(self.input, negate(self.output)))
+        return half(subtract(self.input, self.output))
 
     @property
     def output_box(self) -> Box:
@@ -232,12 +236,12 @@ class Window:
 
     @property
     def batch_size(self) -> int:
-        """Small windows share a pass."""
+        """How many windows share a pass."""
         return max(_BATCH_VOXELS // math.prod(self.input), 1)
 
     def input_for(self, box: Box) -> Box:
-        shape = add(box.shape, add(self.input, negate(self.output)))
-        return Box.of_shape(shape).shift(add(box.start, negate(self._before)))
+        shape = add(box.shape, subtract(self.input, self.output))
+        return Box.of_shape(shape).shift(subtract(box.start, self._before))
 
 
 @dataclass(frozen=True)
@@ -257,7 +261,7 @@ class MaskGeometry:
 
     @property
     def margin(self) -> Vec3:
-        """An even size overhangs by one voxel at the far side, which is mirrored."""
+        """The image needed round a centre. An even size overhangs by a voxel, which is mirrored."""
         return vec3((size - 1) // 2 for size in self.patch)
 
     def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:

@@ -9,7 +9,7 @@ import numpy as np
 from ffnflow import layout
 from ffnflow.artifacts.atomic import atomic_hdf5
 from ffnflow.artifacts.partitions import BACKGROUND, BLOCK, DATASET, NEVER, write_partitions
-from ffnflow.geometry import Box, add, negate
+from ffnflow.geometry import Box, negate, subtract
 from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.classes import count_classes, near_mask, read_classes
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
@@ -58,7 +58,7 @@ def _partition_by_thickness(job: PartitionJob, volume: LabelledVolume, threads: 
     sizes = object_sizes(volume.labels, region)
     objects = large_objects(sizes, job.rules.min_size, job.ids)
     spheres = [
-        Sphere(center=add(sphere.center, negate(volume.offset)), radius=sphere.radius)
+        Sphere(center=subtract(sphere.center, volume.offset), radius=sphere.radius)
         for sphere in job.spheres
     ]
     partitioner = Partitioner(

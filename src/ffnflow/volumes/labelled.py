@@ -12,17 +12,19 @@ from ffnflow.volumes.volume import (
     DEFAULT_CACHE_BYTES,
     Volume,
     open_volume,
+    read_indexed,
     read_mirrored,
     read_padded,
 )
+
+_PLACE_LABELS = "To place the labels inside the image, give `offset: [z, y, x]` in voxels."
 
 
 def has_id(labels: np.ndarray, ids: Iterable[int]) -> np.ndarray:
     """Like np.isin, which would compare ids of mixed sign or size as floats."""
     limits = np.iinfo(labels.dtype)
-    return np.isin(
-        labels, np.array([i for i in ids if limits.min <= i <= limits.max], labels.dtype)
-    )
+    possible = [i for i in ids if limits.min <= i <= limits.max]
+    return np.isin(labels, np.array(possible, labels.dtype))
 
 
 def check_labels(labels: Volume) -> Volume:
@@ -40,7 +42,7 @@ def checked_box(source: VolumeSource, image: Volume) -> Box:
 
 
 class LabelledVolume:
-    """Opening reads headers only, and checks that the arrays fit together."""
+    """A volume's arrays. Opening reads only their headers, and checks that they fit together."""
 
     def __init__(self, source: VolumeSource, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self.source = source
@@ -77,7 +79,8 @@ class LabelledVolume:
             return volume
 
         def open_like_labels(key: str) -> Volume | None:
-            volume = open_volume(given, cache_bytes) if (given := getattr(source, key)) else None
+            given = getattr(source, key)
+            volume = open_volume(given, cache_bytes) if given else None
             if volume and volume.shape != self._labels.shape:
                 raise UserError(
                     f"{key} {given} is {show(volume.shape)}; it must be "
@@ -88,7 +91,8 @@ class LabelledVolume:
         self._weights, self._foreground = map(open_like_labels, ("weights", "foreground"))
         self._channels = [self._image]
         if source.membrane:
-            self._channels.append(membrane := open_beside(source.membrane.path))
+            membrane = open_beside(source.membrane.path)
+            self._channels.append(membrane)
             if membrane.shape != self._image.shape:
                 raise UserError(
                     f"the membrane map {membrane.reference} is {show(membrane.shape)}; it must "
@@ -100,7 +104,7 @@ class LabelledVolume:
 
     @property
     def image_volume(self) -> Volume:
-        """In its own frame."""
+        """The image, in its own frame."""
         return self._image
 
     def _stated_offset(self) -> Vec3:
@@ -134,7 +138,7 @@ class LabelledVolume:
         return vec3(voxels.round())
 
     def _place_exclude(self, exclude: Volume) -> tuple[Vec3, Vec3]:
-        """Position p has the exclude voxel (p + shift) // scale."""
+        """The shift and scale with which position p has the exclude voxel (p + shift) // scale."""
         stated = None
         if exclude.voxel_size and self._image.voxel_size and exclude.shape != self._image.shape:
             stated = np.divide(exclude.voxel_size, self._image.voxel_size)
@@ -153,7 +157,7 @@ class LabelledVolume:
         return min(fits, key=lambda fit: np.prod(fit[1]))
 
     def skeletons(self, source: SkeletonSource) -> Skeletons:
-        """In voxels from the corner of `label_box`."""
+        """Read skeletons, in voxels from the corner of `label_box`."""
         frame = Frame(self._image.box, self.voxel_size, self._image.offset_nm)
         try:
             return read_skeletons(source, frame, self.label_box.shift(self.offset))
@@ -164,12 +168,12 @@ class LabelledVolume:
         return [box & self.label_box for box in self._labels.bounding_boxes()]
 
     def image(self, box: Box, channel: int = 0) -> np.ndarray:
-        """Channel 1 is the membrane map."""
+        """Read the image, or with channel 1 the membrane map."""
         assert self.image_box.covers(box), f"{box} leaves the volume's box"
         return self._channels[channel].read(box.shift(self.offset))
 
     def padded_image(self, box: Box, channel: int = 0, mirrored: bool = True) -> np.ndarray:
-        """Beyond `image_box` lies its mirror image, or 0."""
+        """Read the image, continued beyond `image_box` by its mirror image or by 0."""
         volume, bounds = self._channels[channel], self.image_box.shift(self.offset)
         if mirrored:
             return read_mirrored(volume.read, bounds, box.shift(self.offset))
@@ -179,22 +183,21 @@ class LabelledVolume:
         return read_padded(self._foreground or self._labels, box, self.label_box) != 0
 
     def labels(self, box: Box) -> np.ndarray:
-        """Voxels outside `label_box` read as 0."""
+        """Read the labels, with 0 outside `label_box`."""
         return read_padded(self._labels, box, self.label_box)
 
     def excluded(self, box: Box) -> np.ndarray:
-        if self._exclude is None:
+        exclude, ids = self._exclude, self.source.exclude.ids if self.source.exclude else ()
+        if exclude is None:
             return np.zeros(box.shape, bool)
-        fine, coarse_shape = box.shift(self._exclude_shift), self._exclude.shape
-        indices = [
-            np.clip(np.arange(start, stop) // scale, 0, size - 1)
-            for start, stop, scale, size in zip(
-                fine.start, fine.stop, self._exclude_scale, coarse_shape, strict=True
-            )
-        ]
-        coarse = Box(vec3(i[0] for i in indices), vec3(i[-1] + 1 for i in indices))
-        values, ids = self._exclude.read(coarse), self.source.exclude and self.source.exclude.ids
-        return (np.isin(values, ids) if ids else values != 0)[np.ix_(*(i - i[0] for i in indices))]
+
+        def read(coarse: Box) -> np.ndarray:
+            return np.isin(exclude.read(coarse), ids) if ids else exclude.read(coarse) != 0
+
+        fine = box.shift(self._exclude_shift)
+        places = map(np.arange, fine.start, fine.stop)
+        axes = zip(places, self._exclude_scale, exclude.shape, strict=True)
+        return read_indexed(read, [np.clip(at // scale, 0, size - 1) for at, scale, size in axes])
 
     def known(self, box: Box, labels: np.ndarray) -> np.ndarray:
         """Where the truth counts, given the labels already read for this box."""
@@ -207,17 +210,15 @@ class LabelledVolume:
         return known
 
     def weights(self, box: Box, known: np.ndarray) -> np.ndarray:
-        """float32, and 0 where the truth is not `known`."""
+        """The loss's weights as float32, with 0 where the truth is not `known`."""
         if self._weights is None:
             return known.astype(np.float32)
         weights = read_padded(self._weights, box, self.label_box).astype(np.float32)
-        if (wrong := known & ~(np.isfinite(weights) & (weights >= 0))).any():
+        wrong = known & ~(np.isfinite(weights) & (weights >= 0))
+        if wrong.any():
             at = np.unravel_index(wrong.argmax(), wrong.shape)
             raise UserError(
                 f"{self._weights.reference} holds {weights[at]:g} at z,y,x "
                 f"{np.add(at, box.start).tolist()}. A weight must be a finite number, 0 or more."
             )
         return np.where(known, weights, np.float32(0))
-
-
-_PLACE_LABELS = "To place the labels inside the image, give `offset: [z, y, x]` in voxels."

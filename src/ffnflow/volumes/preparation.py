@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ffnflow.errors import UserError
+from ffnflow.geometry import Box, vec3
 from ffnflow.volumes.formats.sections import by_section
 from ffnflow.volumes.formats.stored import Stored
 
@@ -39,7 +40,7 @@ def as_zyx(stored: Stored, channel: int | None, reference: str) -> Stored:
     def read(at: tuple[slice, ...]) -> np.ndarray:
         cuts = dict(zip("zyx", at, strict=True))
         rest = (wanted if i in others else slice(0, 1) for i in range(len(axes)))
-        array = stored.read(tuple(map(cuts.get, axes, rest))).transpose(order)
+        array = stored.read_slices(tuple(map(cuts.get, axes, rest))).transpose(order)
         first, *copies = array.reshape(-1, *(cut.stop - cut.start for cut in at))
         if any((copy != first).any() for copy in copies):
             raise several
@@ -50,29 +51,29 @@ def as_zyx(stored: Stored, channel: int | None, reference: str) -> Stored:
         return stored
     if may_be_grey:  # to refuse colours now
         read(sample_of(sizes))
-    return replace(stored, shape=sizes, read=read)
+    return replace(stored, shape=sizes, read_slices=read)
 
 
 def sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
     """A patch of the middle section, which is quick to read in any format."""
     z, *plane = shape
-    return slice(z // 2, z // 2 + 1), *(
-        slice(max(n // 2 - 64, 0), min(n // 2 + 64, n)) for n in plane
-    )
+    patch = (slice(max(n // 2 - 64, 0), min(n // 2 + 64, n)) for n in plane)
+    return slice(z // 2, z // 2 + 1), *patch
 
 
 def with_sections_replaced(stored: Stored, bad: tuple[int, ...], reference: str) -> Stored:
-    """Each takes the nearest good one, or the earlier of two."""
-    good = np.setdiff1d(np.arange(count := stored.shape[0]), bad)
+    """Replace each bad section by the nearest good one, or the earlier of two."""
+    count = stored.shape[0]
+    good = np.setdiff1d(np.arange(count), bad)
     if max(bad) >= count or not len(good):
         raise UserError(f"{reference}: list some of the sections 0 to {count - 1} as bad.")
     stand_ins = {z: int(good[np.abs(good - z).argmin()]) for z in bad}
 
     def read(at: tuple[slice, ...]) -> np.ndarray:
         sections = (stand_ins.get(z, z) for z in range(at[0].start, at[0].stop))
-        return np.concatenate([stored.read((slice(z, z + 1), *at[1:])) for z in sections])
+        return np.concatenate([stored.read_slices((slice(z, z + 1), *at[1:])) for z in sections])
 
-    return replace(stored, read=read, is_slow=True)
+    return replace(stored, read_slices=read, is_slow=True)
 
 
 def equalised(stored: Stored, cache_bytes: int) -> Stored:
@@ -82,8 +83,9 @@ def equalised(stored: Stored, cache_bytes: int) -> Stored:
     def load(z: int) -> np.ndarray:
         from skimage.exposure import equalize_adapthist
 
-        section = stored.read((slice(z, z + 1), *(slice(0, n) for n in plane)))[0].astype("f4")
-        if not np.isfinite(spread := np.ptp(section)):
+        section = stored.read_slices(Box((z, 0, 0), vec3((z + 1, *plane))).slices)[0].astype("f4")
+        spread = np.ptp(section)
+        if not np.isfinite(spread):
             raise ValueError(f"section {z} holds NaN or infinite values")
         if not spread:
             return np.zeros(plane, np.uint8)
@@ -91,8 +93,6 @@ def equalised(stored: Stored, cache_bytes: int) -> Stored:
         result = equalize_adapthist((section - section.min()) / spread, window, _CLAHE_CLIP)
         return np.rint(255 * result).astype(np.uint8)
 
-    read, attributes = (
-        by_section(load, math.prod(plane), cache_bytes),
-        {**stored.attributes, EQUALISED: True},
-    )
-    return replace(stored, dtype=np.dtype("u1"), read=read, attributes=attributes, is_slow=True)
+    read = by_section(load, math.prod(plane), cache_bytes)
+    stored_as_bytes = replace(stored, dtype=np.dtype("u1"), read_slices=read, is_slow=True)
+    return replace(stored_as_bytes, attributes={**stored.attributes, EQUALISED: True})

@@ -38,7 +38,7 @@ class Skeletons:
         return np.floor(self.positions + 1e-3).astype(int)  # i × size / size may fall short of i
 
     def lies_in(self, box: Box) -> np.ndarray:
-        return np.logical_and.reduce((self.voxels >= box.start) & (self.voxels < box.stop), axis=1)
+        return np.all((self.voxels >= box.start) & (self.voxels < box.stop), axis=1)
 
     def keeping(self, nodes: np.ndarray) -> "Skeletons":
         """The chosen nodes, and the edges between them."""
@@ -64,7 +64,8 @@ def skeleton_files(source: SkeletonSource) -> list[Path]:
     if not path.exists():
         raise UserError(f"The skeletons {path} do not exist (looked for {path.absolute()}).")
     listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
-    if not (files := [file for file in listed if file.suffix.lower() in _SUFFIXES]):
+    files = [file for file in listed if file.suffix.lower() in _SUFFIXES]
+    if not files:
         raise UserError(f"{path} is no .swc or .nml file, nor a folder of them. Unzip an archive.")
     return files
 
@@ -100,7 +101,7 @@ def _placed(skeletons: Skeletons, unit: str, frame: Frame) -> Skeletons:
 
 
 def _check_unit(source: SkeletonSource, placed: Skeletons, given: Skeletons, frame: Frame) -> None:
-    """Too small a unit shrinks everything into the image's corner, so fitting proves little."""
+    """Refuse a wrong unit. Fitting proves little: too small a one shrinks all into a corner."""
     units = ["voxel", *(_NM if frame.voxel_size else ())]
     readings = {unit: _placed(given, unit, frame) for unit in units}
     spans = {
@@ -109,13 +110,12 @@ def _check_unit(source: SkeletonSource, placed: Skeletons, given: Skeletons, fra
         if one.lies_in(frame.box).mean() >= 0.5
     }
     likely = max(spans, key=spans.__getitem__, default=None)
-    if (outside := 1 - placed.lies_in(frame.box).mean()) > 0.5:
+    outside = 1 - placed.lies_in(frame.box).mean()
+    if outside > 0.5:
         z, y, x = given.positions.max(axis=0)
-        advice = (
-            f"They fit with `unit: {likely}`."
-            if likely
-            else "No unit fits. Check the image's `offset` attribute, or cut them to the image."
-        )
+        advice = "No unit fits. Check the image's `offset` attribute, or cut them to the image."
+        if likely:
+            advice = f"They fit with `unit: {likely}`."
         raise UserError(
             f"{outside:.0%} of the nodes of {source.path} lie outside the image "
             f"({show(frame.box.shape)} voxels). They reach z {z:g}, y {y:g}, x {x:g}. {advice}"
@@ -163,7 +163,7 @@ def _read_swc(file: Path, is_one_neuron: bool) -> Skeletons:
 
 
 def _read_nml(file: Path) -> tuple[Skeletons, np.ndarray | None]:
-    """Positions are in the file's own voxels, whose size in nm it may state."""
+    """The trees, in the file's own voxels, and the size of those in nm if it is stated."""
 
     def zyx(element: ElementTree.Element) -> np.ndarray:
         return np.asarray_chkfinite([float(element.attrib[axis]) for axis in "zyx"])
@@ -173,14 +173,13 @@ def _read_nml(file: Path) -> tuple[Skeletons, np.ndarray | None]:
         for tree in root.iter("thing"):
             nodes = list(tree.iter("node"))
             ids = [int(node.attrib["id"]) for node in nodes]
-            links = [
-                (int(edge.attrib["source"]), int(edge.attrib["target"]))
-                for edge in tree.iter("edge")
-            ]
+            edges = [edge.attrib for edge in tree.iter("edge")]
+            links = [(int(edge["source"]), int(edge["target"])) for edge in edges]
             positions = np.array(list(map(zyx, nodes))).reshape(-1, 3)
             trees.append(Skeletons(positions, np.ones(len(ids), int), _linked(file, ids, links)))
         if (stated := root.find("parameters/scale")) is not None:
-            if (unit := stated.get("unit", "nanometer")) not in _NML_UNITS:
+            unit = stated.get("unit", "nanometer")
+            if unit not in _NML_UNITS:
                 raise UserError(f"{file} is in the unit {unit!r}; use {' or '.join(_NML_UNITS)}.")
             scale = zyx(stated) * _NML_UNITS[unit]
     except KeyError as error:

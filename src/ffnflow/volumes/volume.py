@@ -1,10 +1,9 @@
 """`open_volume`: the one way to read voxels, lazily and by box."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -16,7 +15,7 @@ from ffnflow.volumes import preparation
 from ffnflow.volumes.formats.chunked import is_chunked, open_chunked
 from ffnflow.volumes.formats.hdf5 import open_hdf5
 from ffnflow.volumes.formats.sections import TIFF_SUFFIXES, open_sections, open_tiff, section_files
-from ffnflow.volumes.formats.stored import Read, Stored
+from ffnflow.volumes.formats.stored import Stored
 from ffnflow.volumes.references import HEADERS, OPTIONS, location, split_options, split_reference
 
 DEFAULT_CACHE_BYTES = 16 << 20
@@ -24,17 +23,12 @@ DEFAULT_CACHE_BYTES = 16 << 20
 Reader = Callable[[Box], np.ndarray]
 
 
-@dataclass(frozen=True)
-class Volume:
+@dataclass(frozen=True, kw_only=True)
+class Volume(Stored):
+    """A stored array that has been brought to z,y,x."""
+
     reference: str
     shape: Vec3
-    dtype: np.dtype
-    attributes: Mapping[str, Any]
-    _read: Read
-    levels: int = 0  # of the pyramid that it is one of
-    is_slow: bool = False  # to read at random
-    notes: tuple[str, ...] = ()  # for the user
-    linked: tuple[Path, ...] = ()  # other files that hold its voxels
 
     @property
     def files(self) -> list[Path]:
@@ -65,17 +59,18 @@ class Volume:
 
     @property
     def looks_like_labels(self) -> bool:
-        """Images have at most 16 bits. Our own predictions have fewer too."""
+        """Whether it holds integers that are wider than images, or that we predicted."""
         is_wide = self.dtype.itemsize > 2 or "image_origin" in self.attributes
         return self.dtype.kind in "iu" and is_wide
 
     def as_integers(self) -> "Volume":
-        """Floats stand for labels if they are whole, and too small to have been rounded."""
+        """Read floats as labels. They must be whole, and too small to have been rounded."""
         exact = 2 ** (np.finfo(self.dtype).nmant + 1)
 
         def read(at: tuple[slice, ...]) -> np.ndarray:
-            values = self._read(at)
-            if (wrong := ~((values == values.round()) & (abs(values) < exact))).any():
+            values = self.read_slices(at)
+            wrong = (values != values.round()) | (abs(values) >= exact)
+            if wrong.any():
                 raise UserError(
                     f"{self.reference} holds the {self.dtype} {values[wrong][0]:g}, but labels "
                     "must be integers. Check that image and labels are not swapped, or save the "
@@ -83,7 +78,7 @@ class Volume:
                 )
             return values
 
-        labels = replace(self, dtype=np.dtype(np.int64), _read=read)
+        labels = replace(self, dtype=np.dtype(np.int64), read_slices=read)
         labels.read(Box.of_slices(preparation.sample_of(self.shape)))
         return labels
 
@@ -103,15 +98,16 @@ class Volume:
         if not box.voxels:
             return np.zeros(box.shape, self.dtype)
         try:
-            return self._read(box.slices).astype(self.dtype, copy=False)
+            return self.read_slices(box.slices).astype(self.dtype, copy=False)
         except (OSError, ValueError, RuntimeError) as error:
             raise_if_passing(error)
             raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
 
     def blank(self) -> "Volume":
-        """Of this shape, and 0 everywhere."""
+        """A volume of this shape that is 0 everywhere."""
         zeros = np.broadcast_to(np.uint8(0), self.shape)
-        return Volume(self.reference, self.shape, zeros.dtype, {}, lambda at: zeros[at].copy())
+        stored = Stored(self.shape, zeros.dtype, lambda at: zeros[at].copy(), {})
+        return Volume(reference=self.reference, **vars(stored))
 
     def in_frame_of(self, image: "Volume") -> tuple["Volume", Box]:
         """A prediction for a box of `image` takes the image's shape, and reads 0 outside the box.
@@ -125,7 +121,7 @@ class Volume:
         def read(at: tuple[slice, ...]) -> np.ndarray:
             return read_padded(self, Box.of_slices(at).shift(negate(origin)), self.box)
 
-        return replace(self, shape=image.shape, _read=read), self.box.shift(origin)
+        return replace(self, shape=image.shape, read_slices=read), self.box.shift(origin)
 
     def _triple(self, key: str) -> VoxelSize | None:
         if key not in self.attributes:
@@ -144,7 +140,7 @@ class Volume:
 
 
 def read_padded(volume: Volume, box: Box, bounds: Box) -> np.ndarray:
-    """Voxels outside `bounds` read as 0."""
+    """Read `box`, with 0 for the voxels outside `bounds`."""
     inside = box & bounds
     if inside == box:
         return volume.read(box)
@@ -159,18 +155,23 @@ def read_mirrored(read: Reader, bounds: Box, box: Box) -> np.ndarray:
     if bounds.covers(box):
         return read(box)
     indices = []
-    for start, stop, first, size in zip(
-        box.start, box.stop, bounds.start, bounds.shape, strict=True
-    ):
-        phase = (np.arange(start, stop) - first) % (2 * size)
+    for axis, size in enumerate(bounds.shape):
+        first = bounds.start[axis]
+        phase = (np.arange(box.start[axis], box.stop[axis]) - first) % (2 * size)
         indices.append(first + np.minimum(phase, 2 * size - 1 - phase))
+    return read_indexed(read, indices)
+
+
+def read_indexed(read: Reader, indices: Sequence[np.ndarray]) -> np.ndarray:
+    """Read the voxels at each combination of these indices along z, y and x."""
     needed = Box(vec3(i.min() for i in indices), vec3(i.max() + 1 for i in indices))
     return read(needed)[np.ix_(*(i - i.min() for i in indices))]
 
 
 def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volume:
     """Read an array's header. Up to `cache_bytes` of its chunks stay in memory."""
-    (path, dataset), options = split_reference(reference), split_options(reference)[1]
+    path, dataset = split_reference(reference)
+    _, options = split_options(reference)
     if not path.exists():
         hint = f" The options in brackets are {OPTIONS}." if str(path).endswith("]") else ""
         raise UserError(f"{path} does not exist (looked for {path.absolute()}).{hint}")
@@ -194,8 +195,8 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
     if options.equalise:
         stored = preparation.equalised(stored, cache_bytes)
     native = np.dtype("u1") if stored.dtype.kind == "b" else stored.dtype.newbyteorder("=")
-    facts = stored.levels, stored.is_slow, stored.notes, stored.linked
-    return Volume(reference, vec3(stored.shape), native, stored.attributes, stored.read, *facts)
+    stored = replace(stored, shape=vec3(stored.shape), dtype=native, axes="zyx")
+    return Volume(reference=reference, **vars(stored))
 
 
 def _open_stored(path: Path, dataset: str | None, scale: int | None, cache_bytes: int) -> Stored:

@@ -45,12 +45,12 @@ def open_chunked(path: Path, dataset: str | None, scale: int | None, cache_bytes
         folder = pick_level(folder, levels, scale)
     driver = _driver(folder)
     array = _open({"driver": driver}, folder, cache_bytes)
-    axes, attributes = (_of_n5 if driver == "n5" else _of_zarr)(folder, array)
-    is_empty = all(child.name in HEADERS for child in folder.iterdir())
-    notes = (
-        (f"{folder} holds no chunks, so it is blank. Is the copy complete?",) if is_empty else ()
-    )
-    return replace(_stored(array, attributes, axes), levels=len(levels), notes=notes)
+    axes, attributes = _of_n5(folder, array) if driver == "n5" else _of_zarr(folder, array)
+    stored = _stored(array, attributes, axes, len(levels))
+    if all(child.name in HEADERS for child in folder.iterdir()):
+        note = f"{folder} holds no chunks, so it is blank. Is the copy complete?"
+        return replace(stored, notes=(note,))
+    return stored
 
 
 def _json(file: Path) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _attributes(folder: Path) -> dict[str, Any]:
 
 
 def _driver(folder: Path) -> str | None:
-    """None unless the folder is an array."""
+    """TensorStore's driver for the folder, or None unless it is an array."""
     if (folder / ".zarray").is_file():
         return "zarr"
     if _json(folder / "zarr.json").get("node_type") == "array":
@@ -82,7 +82,7 @@ def _levels(folder: Path) -> list[Path]:
 
 
 def _arrays(folder: Path, depth: int = 6) -> list[Path]:
-    """A pyramid counts as one. N5 does not mark its groups, so every folder is searched."""
+    """The arrays and pyramids below a folder. N5 does not mark groups, so all are searched."""
     if _driver(folder) or _levels(folder):
         return [folder]
     children = sorted(filter(Path.is_dir, folder.iterdir())) if depth else []
@@ -97,15 +97,18 @@ def _open(spec: dict[str, Any], folder: Path, cache_bytes: int) -> Any:
     return tensorstore.open(spec, read=True).result().translate_to[0]
 
 
-def _stored(array: Any, attributes: dict[str, Any], axes: str | None) -> Stored:
+def _stored(array: Any, attributes: dict[str, Any], axes: str | None, levels: int) -> Stored:
     dtype = array.dtype.numpy_dtype
-    return Stored(array.shape, dtype, lambda at: array[at].read().result(), attributes, axes)
+    return Stored(
+        array.shape, dtype, lambda at: array[at].read().result(), attributes, axes, levels
+    )
 
 
 def _of_zarr(folder: Path, array: Any) -> tuple[str | None, dict[str, Any]]:
     attributes = _attributes(folder)
     for group in folder.resolve().parents[:2]:
-        for level in (pyramid := _multiscale(group)).get("datasets", ()):
+        pyramid = _multiscale(group)
+        for level in pyramid.get("datasets", ()):
             if (group / level["path"]).resolve() == folder.resolve():
                 axes, place = _of_ome(pyramid, level)
                 return axes, (attributes | place if place else in_zyx_nm(attributes, axes))
@@ -115,27 +118,25 @@ def _of_zarr(folder: Path, array: Any) -> tuple[str | None, dict[str, Any]]:
 
 
 def _of_ome(pyramid: dict[str, Any], level: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
-    """Versions before 0.3 always have five axes, and those before 0.4 no units."""
-    listed = [
-        axis if isinstance(axis, dict) else {"name": axis} for axis in pyramid.get("axes", "tczyx")
-    ]
-    axes, units = (
-        axis_letters(axis["name"] for axis in listed),
-        [axis.get("unit") for axis in listed],
-    )
+    """A level's axes and place. Versions before 0.3 have five axes, and before 0.4 no units."""
+    given = pyramid.get("axes", "tczyx")
+    listed = [axis if isinstance(axis, dict) else {"name": axis} for axis in given]
+    axes = axis_letters(axis["name"] for axis in listed)
+    units = [axis.get("unit") for axis in listed]
     size, offset = np.ones(len(listed)), np.zeros(len(listed))
     for owner in (level, pyramid):
         for step in owner.get("coordinateTransformations", ()):
             size = size * step.get("scale", 1)
             offset = offset * step.get("scale", 1) + step.get("translation", 0)
-    if not (axes and (resolution := nanometres(size, units, axes))):
+    resolution = nanometres(size, units, axes) if axes else None
+    if not axes or not resolution:
         return axes, {}
     place = {"offset": nanometres(offset, units, axes)} if offset.any() else {}
     return axes, {"resolution": resolution, **place}
 
 
 def _of_n5(folder: Path, array: Any) -> tuple[str | None, dict[str, Any]]:
-    """N5 lists x first. A pyramid may state the size of its first level alone."""
+    """Axes and attributes. N5 lists x first, and a pyramid may size its first level alone."""
     own, parent = _attributes(folder), _attributes(folder.resolve().parent)
     attributes = {key: parent[key] for key in parent.keys() & {"offset", "units"}} | own
     axes = axis_letters(own.get("axes")) or "xyzc"[: array.rank]
@@ -157,8 +158,10 @@ def _open_precomputed(folder: Path, scale: int | None, cache_bytes: int) -> Stor
     levels = _json(folder / "info")["scales"]
     level = pick_level(folder, levels, scale)
     # TensorStore would take every chunk that it does not find for zeros.
-    names = os.listdir(chunks) if (chunks := folder / level["key"]).is_dir() else []
-    if not (suffixes := {os.path.splitext(name)[1] for name in names if name[0] != "."}):
+    chunks = folder / level["key"]
+    names = os.listdir(chunks) if chunks.is_dir() else []
+    suffixes = {os.path.splitext(name)[1] for name in names if name[0] != "."}
+    if not suffixes:
         raise UserError(f"{chunks} holds no chunks. Is the copy complete?")
     if suffix := min(suffixes & _UNPACKERS.keys(), default=None):
         raise UserError(
@@ -168,6 +171,4 @@ def _open_precomputed(folder: Path, scale: int | None, cache_bytes: int) -> Stor
     spec = {"driver": "neuroglancer_precomputed", "scale_index": scale or 0}
     offset = np.multiply(level.get("voxel_offset", 0), level["resolution"])
     attributes = in_zyx_nm({"resolution": level["resolution"], "offset": offset}, "xyz")
-    return replace(
-        _stored(_open(spec, folder, cache_bytes), attributes, "xyzc"), levels=len(levels)
-    )
+    return _stored(_open(spec, folder, cache_bytes), attributes, "xyzc", len(levels))

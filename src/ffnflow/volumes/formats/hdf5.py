@@ -41,16 +41,16 @@ def open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> Stored:
         if (size != 1).any():  # what Fiji writes if it was never told
             attributes["resolution"] = nanometres(size, "um", "zyx"[-len(size) :])
     is_slow = math.prod(array.chunks or ()) > _LARGEST_QUICK_CHUNK
-    stored = Stored(array.shape or (), array.dtype, array.__getitem__, attributes, axes, 0, is_slow)
-    stored = replace(stored, linked=_linked_files(array, path))
+    stored = Stored(array.shape or (), array.dtype, array.__getitem__, attributes, axes)
+    stored = replace(stored, is_slow=is_slow, linked=_linked_files(array, path))
     if has_supervoxels and dataset == "stack":
         return _as_neurons(stored, file["transforms"][:], path)
     return stored
 
 
 def _linked_files(array: h5py.Dataset, path: Path) -> tuple[Path, ...]:
-    """Behind an external link, a virtual dataset or external storage. Their names stay relative
-    if `path` is, so that they are the same in a copy of the project."""
+    """The files behind an external link, a virtual dataset or external storage. Their names stay
+    relative if `path` is, so that they are the same in a copy of the project."""
     home = Path(array.file.filename)
     sources = array.virtual_sources() if array.is_virtual else []
     files = {home, *(home.parent / one.file_name for one in sources if one.file_name != ".")}
@@ -69,13 +69,13 @@ def _as_neurons(stack: Stored, transforms: np.ndarray, path: Path) -> Stored:
     supervoxels, neurons = transforms[np.argsort(transforms[:, 0])].T
 
     def read(at: tuple[slice, ...]) -> np.ndarray:
-        ids = stack.read(at)
-        rows = np.searchsorted(supervoxels, ids.astype(supervoxels.dtype)).clip(
-            max=len(neurons) - 1
-        )
-        if (missing := (supervoxels[rows] != ids) & (ids != 0)).any():
+        ids = stack.read_slices(at)
+        rows = np.searchsorted(supervoxels, ids.astype(supervoxels.dtype))
+        rows = rows.clip(max=len(neurons) - 1)
+        missing = (supervoxels[rows] != ids) & (ids != 0)
+        if missing.any():
             raise UserError(f"{path}: supervoxel {ids[missing][0]} is not in `transforms`.")
-        return neurons[rows] * (ids != 0)
+        return np.where(ids != 0, neurons[rows], 0)
 
     note = f"{path}: the supervoxels of `stack` are mapped to neurons by its `transforms`."
-    return replace(stack, dtype=neurons.dtype, read=read, notes=(note,))
+    return replace(stack, dtype=neurons.dtype, read_slices=read, notes=(note,))

@@ -20,9 +20,8 @@ _LEAST_CACHE_BYTES = 256 << 20
 
 
 def by_section(load: Callable[[int], np.ndarray], section_bytes: int, cache_bytes: int) -> Read:
-    cached = functools.lru_cache(max(max(cache_bytes, _LEAST_CACHE_BYTES) // section_bytes, 1))(
-        load
-    )
+    sections_kept = max(max(cache_bytes, _LEAST_CACHE_BYTES) // section_bytes, 1)
+    cached = functools.lru_cache(sections_kept)(load)
     # Cropped copies, or a box would keep all of its sections in memory.
     return lambda at: np.stack([cached(z)[at[1:]].copy() for z in range(at[0].start, at[0].stop)])
 
@@ -30,9 +29,8 @@ def by_section(load: Callable[[int], np.ndarray], section_bytes: int, cache_byte
 def section_files(folder: Path) -> list[Path]:
     from natsort import natsorted
 
-    files = (
-        file for file in folder.glob("[!.]*") if file.suffix.lower() in (".png", *TIFF_SUFFIXES)
-    )
+    suffixes = (".png", *TIFF_SUFFIXES)
+    files = (file for file in folder.glob("[!.]*") if file.suffix.lower() in suffixes)
     return natsorted(files, key=lambda file: file.name)
 
 
@@ -75,17 +73,19 @@ def _read_section(file: Path) -> np.ndarray:
 
 
 def _check_numbers(files: Sequence[Path]) -> tuple[str, ...]:
-    """A lost or a stray file shifts every section after it."""
+    """Refuse a stray file, and note a lost one. Either shifts every section after it."""
     for a, b in itertools.pairwise(files):
         if re.sub(r"\d+", "", a.stem) != re.sub(r"\d+", "", b.stem):
             raise UserError(
                 f"{a.parent} holds files of several series, such as {a.name} and {b.name}. Give "
                 "each volume a folder of its own."
             )
-    steps = np.diff([int(("0", *re.findall(r"\d+", file.stem))[-1]) for file in files])
-    if len(odd := np.flatnonzero(steps != np.sort(steps)[len(steps) // 2 :][:1])):
-        before, after = files[odd[0]], files[odd[0] + 1]
-        return (f"In {before.parent}, {after.name} follows {before.name}. Is a section missing?",)
+    numbers = [re.findall(r"\d+", file.stem) for file in files]
+    steps = np.diff([int(found[-1]) if found else 0 for found in numbers])
+    usual = np.sort(steps)[len(steps) // 2] if len(steps) else 0
+    for (a, b), step in zip(itertools.pairwise(files), steps, strict=True):
+        if step != usual:
+            return (f"In {a.parent}, {b.name} follows {a.name}. Is a section missing?",)
     return ()
 
 
@@ -101,9 +101,8 @@ def open_tiff(path: Path, cache_bytes: int) -> Stored:
             offset, shape, letters = None, (pages, *shape), f"z{letters}"
         elif sum(other.keyframe.shape == plane.shape for other in file.series) > 1:
             raise UserError(f"{path} holds {len(file.series)} stacks. Save it as one.")
-        if (stated := (file.imagej_metadata or {}).get("images", 0)) * plane.size > math.prod(
-            shape
-        ):
+        stated = (file.imagej_metadata or {}).get("images", 0)
+        if stated * plane.size > math.prod(shape):
             raise UserError(f"{path} is cut short: it should have {stated} images.")
     if "z" not in letters and len(shape) > 2 and (len(shape) > 3 or letters[-1] != "c"):
         letters = f"z{letters[1:]}"  # Fiji often takes sections for times or channels
@@ -127,14 +126,15 @@ def open_tiff(path: Path, cache_bytes: int) -> Stored:
 def _voxel_size(file: Any) -> dict[str, Any]:
     import tifffile
 
-    size = None
+    size, fiji = None, file.imagej_metadata or {}
     if file.is_ome:
         images = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
         pixels = (images[0] if isinstance(images, list) else images)["Pixels"]
-        if all(lengths := [pixels.get(f"PhysicalSize{axis}") for axis in "ZYX"]):
+        lengths = [pixels.get(f"PhysicalSize{axis}") for axis in "ZYX"]
+        if all(lengths):
             units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "ZYX"]
             size = nanometres(lengths, units, "zyx")
-    elif "spacing" in (fiji := file.imagej_metadata or {}):
+    elif "spacing" in fiji:
         per_unit = file.pages.first.resolution
         lengths = [fiji["spacing"], *(float(f"{1 / n:.6g}") for n in per_unit[::-1])]
         units = [fiji.get(f"{axis}unit", fiji.get("unit")) for axis in "zyx"]

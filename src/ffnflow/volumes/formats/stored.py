@@ -26,7 +26,7 @@ _NANOMETRES = {
 class Stored:
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Read
+    read_slices: Read
     attributes: Mapping[str, Any]  # with `resolution` and `offset` as z,y,x in nm
     axes: str | None = None  # a letter each, if the file names them
     levels: int = 0  # of its pyramid
@@ -45,7 +45,7 @@ class SeveralArrays(UserError):
 
 
 def choose(path: Path, dataset: str | None, names: list[str]) -> str:
-    """Called when the reference does not name one of the file's arrays."""
+    """The file's only array, for a reference that names none of its arrays."""
     if dataset is not None:
         raise UserError(f"{path} has no dataset {dataset!r}. {suggest(dataset, names)}")
     if not names:
@@ -62,32 +62,30 @@ def pick_level(path: Path, levels: Sequence[Any], scale: int | None) -> Any:
 
 
 def axis_letters(names: Iterable[str | None] | None) -> str | None:
-    """None unless they include y and x. Whatever is no place or time counts as channels."""
+    """A letter for each axis, or None without y and x. What is no place or time is a channel."""
     known = {"z": "z", "y": "y", "x": "x", "t": "t", "time": "t"}
     letters = "".join(known.get(str(name).lower(), "c") for name in names or ())
     return letters if {"y", "x"} <= set(letters) else None
 
 
 def nanometres(values: Iterable[float], units: Any, axes: str) -> list[float] | None:
-    """As z,y,x. There is a value for each axis or each spatial axis. None without a known unit."""
+    """Convert a value for each axis, or each spatial one, to z,y,x. None for an unknown unit."""
     values, spatial = list(values), [axis for axis in axes if axis in "zyx"]
-    units = np.ravel(units).astype(str).tolist()
-    units = [
-        unit.lower().removesuffix("s") for unit in units * (len(values) if len(units) == 1 else 1)
-    ]
+    units = [unit.lower().removesuffix("s") for unit in np.ravel(units).astype(str).tolist()]
+    if len(units) == 1:
+        units *= len(values)
     lengths = dict(zip(axes if len(values) == len(axes) else spatial, values, strict=True))
     unit_of = dict(zip(axes if len(units) == len(axes) else spatial, units, strict=True))
-    if not all(factors := [_NANOMETRES.get(unit_of[axis], 0) for axis in spatial]):
+    factors = {axis: _NANOMETRES.get(unit_of[axis], 0) for axis in spatial}
+    if not all(factors.values()):
         return None
     # Rounded, because 0.03 µm is not quite 30 nm in floats.
-    scaled = {
-        axis: float(f"{lengths[axis] * n:.12g}") for axis, n in zip(spatial, factors, strict=True)
-    }
+    scaled = {axis: float(f"{lengths[axis] * factors[axis]:.12g}") for axis in spatial}
     return [scaled[axis] for axis in "zyx" if axis in scaled]
 
 
 def in_zyx_nm(attributes: Mapping[str, Any], axes: str | None) -> dict[str, Any]:
-    """Plain attributes follow the array's own axes, and are in nm unless `units` says otherwise."""
+    """Convert plain attributes, which follow the array's axes and are in `units` or else nm."""
     converted = dict(attributes)
     if axes or "units" in attributes:
         for key in attributes.keys() & {"resolution", "voxel_size", "offset"}:
@@ -98,5 +96,5 @@ def in_zyx_nm(attributes: Mapping[str, Any], axes: str | None) -> dict[str, Any]
 
 
 def file_store(folder: Path) -> dict[str, str]:
-    """For TensorStore."""
+    """A folder as TensorStore's `kvstore`."""
     return {"driver": "file", "path": f"{folder.resolve()}/"}
