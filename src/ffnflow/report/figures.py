@@ -26,17 +26,19 @@ def _render(figure: Figure) -> str:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
         axes.set_axisbelow(True)
-    figure.savefig(png := io.BytesIO(), format="png", dpi=160)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=160)
     return _uri(png)
 
 
 def panel(pixels: np.ndarray) -> str:
-    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+    png = io.BytesIO()
+    Image.fromarray(pixels).save(png, "PNG")
     return _uri(png)
 
 
 def learning_curves(runs: Sequence[RunResult]) -> str:
-    """For runs of one task."""
+    """Loss and scores against the step, for runs of one task."""
     figure = Figure((10.5, 3.3), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 3), runs[0].task.curves.items(), strict=True):
         lines = [_draw_run(axes, run, key, f"C{i % 10}") for i, run in enumerate(runs)]
@@ -50,10 +52,10 @@ def learning_curves(runs: Sequence[RunResult]) -> str:
 
 def _draw_run(axes: Axes, run: RunResult, key: str, colour: str) -> Line2D:
     curve = run.curve[run.curve.patches > 0] if key in run.curve else run.curve[:0]
-    [line] = axes.plot(
-        curve.step, curve.get(key, []), ".-", color=colour, linewidth=1, markersize=2
-    )
-    if key in (during := run.validation_curve):
+    values: Any = curve.get(key, [])
+    [line] = axes.plot(curve.step, values, ".-", color=colour, linewidth=1, markersize=2)
+    during = run.validation_curve
+    if key in during:
         axes.plot(during.step, during[key], "--", color=colour, linewidth=1)
     if tried := {row["step"]: row["scores"][key] for row in run.sweep if key in row["scores"]}:
         axes.plot(*zip(*tried.items(), strict=True), "o", color=colour, mfc="white", clip_on=False)
@@ -82,13 +84,14 @@ def threshold_curves(run: RunResult) -> str:
 
 
 def accuracy_and_cost(runs: Sequence[RunResult], role: str) -> str:
-    """For runs that segmented the same volumes."""
+    """The score against what it cost, for runs that segmented the same volumes."""
     figure = Figure((10.5, 3.3), layout="constrained")
     has_sizes = any(run.roles[role]["sizes"] for run in runs)  # skeletons alone give none
     of_training, of_inference = figure.subplots(1, 3 if has_sizes else 2)[:2]
     if has_sizes:
         _draw_recall(figure.axes[2], runs, role)
-    kind, handles = VOI if VOI.key in runs[0].scores(role) else RUN_LENGTH, []
+    kind = VOI if VOI.key in runs[0].scores(role) else RUN_LENGTH
+    handles = []
     for number, run in enumerate(runs):
         result, style = run.roles[role], _style(number, run)
         score, counts = result["scores"].get(kind.key, np.nan), result["counts"]

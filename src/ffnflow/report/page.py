@@ -40,7 +40,7 @@ def _cell(value: Any, column: str) -> str:
     return f"{value:,.0f}" if is_whole else f"{value:.3f}"
 
 
-def _pictured(run: RunResult, role: str, listing: str) -> list[dict[str, Any]]:
+def _with_pictures(run: RunResult, role: str, listing: str) -> list[dict[str, Any]]:
     """The entries of one of a result's lists. Those in the middle of a long one have no picture."""
     return [
         entry | {"pixels": run.pictures.get(f"{role}/{listing}/{place}", ())}
@@ -50,24 +50,23 @@ def _pictured(run: RunResult, role: str, listing: str) -> list[dict[str, Any]]:
 
 def _galleries(run: RunResult, count: int) -> list[dict[str, Any]]:
     """The best and worst patches and slices of the first held-out role."""
-    if (role := run.main_role) is None or not count:
+    role, galleries = run.main_role, []
+    if not (role and count):
         return []
-    return [
-        {"title": f"{title} {listing} on {role}", "style": style, "score": score, "entries": shown}
-        for listing, style, score in (
-            ("slices", "slices", VOI),
-            ("patches", run.training.run.task, run.task.patch_score),
-        )
-        if (entries := _pictured(run, role, listing))
-        for title, shown in (("best", entries[:count]), ("worst", entries[::-1][:count]))
-    ]
+    kinds = ("slices", "slices", VOI), ("patches", run.training.run.task, run.task.patch_score)
+    for listing, style, score in kinds:
+        if entries := _with_pictures(run, role, listing):
+            for end, shown in (("best", entries[:count]), ("worst", entries[::-1][:count])):
+                title = f"{end} {listing} on {role}"
+                galleries.append({"title": title, "style": style, "score": score, "entries": shown})
+    return galleries
 
 
 def _comparisons(runs: Sequence[RunResult]) -> list[dict[str, Any]]:
-    """Runs compare only on the same volumes, and 2-D ones only with each other."""
+    """Group the segmenting runs: those on the same volumes, and 2-D ones only with each other."""
     groups: dict[tuple[str, ...], list[RunResult]] = {}
     for run in runs:
-        for role, result in run.roles.items() if run.segments else ():
+        for role, result in run.roles.items():
             title = f"{role}, by sections" if result["scores"]["sections_alone"] else role
             groups.setdefault((role, title, *sorted(result["volumes"])), []).append(run)
     return [
@@ -88,12 +87,13 @@ def render(
     config: Mapping[str, Any],
 ) -> str:
     sharing: dict[str, list[RunResult]] = {}
-    for run in runs:
-        if run.manifest:
-            sharing.setdefault(run.manifest.digest, []).append(run)
     by_task: dict[str, list[RunResult]] = {}
     for run in runs:
         by_task.setdefault(run.training.run.task, []).append(run)
+        if run.manifest:
+            sharing.setdefault(run.manifest.digest, []).append(run)
+    segmenting = [run for run in runs if run.segments]
+    with_threshold = [run for run in runs if "threshold" in run.scores(run.main_role)]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ffnflow", "."),
         autoescape=True,
@@ -109,15 +109,9 @@ def render(
         tables={name: table.to_dict("records") for name, table in tables.items()},
         by_task=by_task,
         curves=[figures.learning_curves(group) for group in by_task.values()],
-        thresholds={
-            run.name: figures.threshold_curves(run)
-            for run in runs
-            if "threshold" in run.scores(run.main_role or "")
-        },
-        comparisons=_comparisons(runs),
-        mistakes={
-            run.name: _pictured(run, str(run.main_role), "mistakes") for run in runs if run.segments
-        },
+        thresholds={run.name: figures.threshold_curves(run) for run in with_threshold},
+        comparisons=_comparisons(segmenting),
+        mistakes={run.name: _with_pictures(run, run.main_role, "mistakes") for run in segmenting},
         colour=lambda c: "rgb({} {} {})".format(*colour(c)) if c else "transparent",
         galleries={run.name: _galleries(run, settings.patches) for run in runs},
         balances=[(group, figures.class_balance(group[0])) for group in sharing.values()],

@@ -47,8 +47,9 @@ class RunResult:
         return task_of(self.training.run)
 
     @property
-    def main_role(self) -> str | None:
-        return next(iter(self.roles), None)
+    def main_role(self) -> str:
+        """Validation, or else test. Empty if the run was not scored."""
+        return next(iter(self.roles), "")
 
     @property
     def segments(self) -> bool:
@@ -58,7 +59,7 @@ class RunResult:
     @property
     def headline(self) -> Headline:
         """What the run is judged by."""
-        scores = self.scores(self.main_role or "")
+        scores = self.scores(self.main_role)
         return next((one for one in (VOI, RUN_LENGTH) if one.key in scores), self.task.patch_score)
 
     def scores(self, role: str) -> dict[str, float]:
@@ -66,6 +67,6 @@ class RunResult:
 
 
 def read_table(path: Path) -> pd.DataFrame:
-    """A record that was turned off leaves an empty file, or none."""
+    """Read a curve. A record that was turned off leaves an empty file, or none."""
     written = path.exists() and path.stat().st_size
     return pd.read_csv(path) if written else pd.DataFrame(columns=["step"])

@@ -1,7 +1,7 @@
 """The result tables. Each is written as CSV, and most appear in the report."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -12,6 +12,27 @@ from ffnflow.artifacts.outcomes import Outcome
 from ffnflow.metrics.classes import is_cell
 from ffnflow.report.results import RunResult
 
+# The tables, with the headings that each has even if it is empty.
+_HEADINGS = {
+    "runs": [],
+    "scores": ["run", "role"],
+    "volumes": ["run", "volume"],
+    "checkpoints": ["run", "step"],
+    "patches": ["run", "volume"],
+    "curves": ["run", "step"],
+    "validation_curves": ["run", "step"],
+    "classes": [],
+    "thresholds": ["run", "threshold"],
+    "candidates": ["run", "settings"],
+    "object_sizes": ["run", "least_voxels"],
+    "mistakes": ["run", "kind"],
+    "class_scores": ["run", "class"],
+    "confusion": ["run", "truth"],
+}
+_TABLE_OF_LIST = {"curve": "thresholds", "sizes": "object_sizes"}
+
+_Rows = Iterator[tuple[str, dict[Any, Any]]]  # each with the name of its table
+
 
 def _figures(result: Mapping[str, Any]) -> dict[str, float]:
     counts = {key: count for key, count in result["counts"].items() if not is_cell(key)}
@@ -19,9 +40,8 @@ def _figures(result: Mapping[str, Any]) -> dict[str, float]:
     if "coverage" in figures:
         figures["unsegmented"] = 1 - figures["coverage"]
     if "inference_seconds" in figures:
-        figures["seconds_per_megavoxel"] = (
-            1e6 * figures["inference_seconds"] / figures["inference_voxels"]
-        )
+        seconds, voxels = figures["inference_seconds"], figures["inference_voxels"]
+        figures["seconds_per_megavoxel"] = 1e6 * seconds / voxels
     return figures
 
 
@@ -30,120 +50,65 @@ def _position(place: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_text(settings: Mapping[str, Any]) -> str:
-    """As it would be typed in a config."""
+    """Settings as they would be typed in a config."""
     return yaml.safe_dump(settings, default_flow_style=True, width=math.inf).strip()
 
 
-def _table(rows: Iterable[Mapping[str, Any]], *first: str) -> pd.DataFrame:
-    """`first` are the headings that even an empty table has. Counts stay whole beside gaps."""
-    return pd.DataFrame(rows := list(rows), columns=None if rows else list(first), dtype=object)
-
-
-def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    return table.to_dict("records")
+def _table(rows: Sequence[Mapping[str, Any]], headings: list[str]) -> pd.DataFrame:
+    """A table of objects, in which counts stay whole beside gaps."""
+    return pd.DataFrame(rows, columns=None if rows else headings, dtype=object)
 
 
 def result_tables(runs: Sequence[RunResult]) -> dict[str, pd.DataFrame]:
-    roles = [(run, role, result) for run in runs for role, result in run.roles.items()]
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in _HEADINGS}
+    for run in runs:
+        for name, row in _training_rows(run):
+            rows[name].append({"run": run.name, **row})
+        for role, result in run.roles.items():
+            for name, row in _held_out_rows(result | run.task.tables(result)):
+                rows[name].append({"run": run.name, "role": role, **row})
+    return {name: _table(rows[name], headings) for name, headings in _HEADINGS.items()}
 
-    def listed(key: str) -> Iterator[dict[str, Any]]:
-        for run, role, result in roles:
-            rows = (result | run.task.tables(result)).get(key, ())
-            yield from ({"run": run.name, "role": role, **row} for row in rows)
 
-    return {
-        "runs": _table(
-            {
-                "run": run.name,
-                "task": run.training.run.task,
-                "network": run.training.run.model.network,
-                "parameters": run.training.parameters,
-                "steps": run.training.steps,
-                "model_step": run.step,
-                "fovs": run.training.fovs,
-                "workers": run.training.run.workers,
-                "backend": run.training.backend,
-                "device": run.training.device,
-                "seconds": run.training.seconds,
-            }
-            for run in runs
-        ),
-        "scores": _table(
-            ({"run": run.name, "role": role, **_figures(result)} for run, role, result in roles),
-            "run",
-            "role",
-        ),
-        "volumes": _table(
-            (
-                {"run": run.name, "role": role, "volume": volume, **_figures(of_volume)}
-                for run, role, result in roles
-                for volume, of_volume in result["volumes"].items()
-            ),
-            "run",
-            "volume",
-        ),
-        "checkpoints": _table(
-            (
-                {"run": run.name, "step": row["step"], **_figures(row)}
-                for run in runs
-                for row in run.sweep
-            ),
-            "run",
-            "step",
-        ),
-        "patches": _table(
-            (
-                {"run": run.name, "role": role, **_position(patch), **_figures(patch)}
-                for run, role, result in roles
-                for patch in (*result.get("patches", ()), *result.get("slices", ()))
-            ),
-            "run",
-            "volume",
-        ),
-        "curves": _table(
-            ({"run": run.name, **row} for run in runs for row in _rows(run.curve)),
-            "run",
-            "step",
-        ),
-        "validation_curves": _table(
-            ({"run": run.name, **row} for run in runs for row in _rows(run.validation_curve)),
-            "run",
-            "step",
-        ),
-        "classes": _table(
-            {"run": run.name, "class": int(c), "voxels": voxels, "records": run.manifest.drawn[c]}
-            for run in runs
-            if run.manifest
-            for c, voxels in run.manifest.available.items()
-        ),
-        "thresholds": _table(listed("curve"), "run", "threshold"),
-        "candidates": _table(
-            (
-                {"run": run.name, "step": row["step"], "settings": _as_text(trial["settings"])}
-                | _figures(trial | {"counts": {}})
-                for run in runs
-                for row in run.sweep
-                for trial in row.get("trials", ())
-                if len(row["trials"]) > 1
-            ),
-            "run",
-            "settings",
-        ),
-        "object_sizes": _table(listed("sizes"), "run", "least_voxels"),
-        "mistakes": _table(
-            (
-                {"run": run.name, "role": role, "kind": one["kind"], "bits": one["bits"]}
-                | _position(one)
-                | {key: " ".join(map(str, one[key])) for key in ("objects", "segments")}
-                for run, role, result in roles
-                for one in result.get("mistakes", ())
-            ),
-            "run",
-            "kind",
-        ),
-        "class_scores": _table(listed("class_scores"), "run", "class"),
-        "confusion": _table(listed("confusion"), "run", "truth"),
+def _training_rows(run: RunResult) -> _Rows:
+    training = run.training
+    overview = {
+        "task": training.run.task,
+        "network": training.run.model.network,
+        "parameters": training.parameters,
+        "steps": training.steps,
+        "model_step": run.step,
+        "fovs": training.fovs,
+        "workers": training.run.workers,
+        "backend": training.backend,
+        "device": training.device,
+        "seconds": training.seconds,
     }
+    yield "runs", overview
+    for name, curve in (("curves", run.curve), ("validation_curves", run.validation_curve)):
+        yield from ((name, row) for row in curve.to_dict("records"))
+    if run.manifest:
+        for c, voxels in run.manifest.available.items():
+            yield "classes", {"class": int(c), "voxels": voxels, "records": run.manifest.drawn[c]}
+    for tried in run.sweep:
+        yield "checkpoints", {"step": tried["step"], **_figures(tried)}
+        if len(tried.get("trials", ())) > 1:
+            for trial in tried["trials"]:
+                row = {"step": tried["step"], "settings": _as_text(trial["settings"])}
+                yield "candidates", row | _figures(trial | {"counts": {}})
+
+
+def _held_out_rows(result: Mapping[str, Any]) -> _Rows:
+    yield "scores", _figures(result)
+    for volume, of_volume in result["volumes"].items():
+        yield "volumes", {"volume": volume, **_figures(of_volume)}
+    for patch in (*result.get("patches", ()), *result.get("slices", ())):
+        yield "patches", _position(patch) | _figures(patch)
+    for one in result.get("mistakes", ()):
+        ids = {key: " ".join(map(str, one[key])) for key in ("objects", "segments")}
+        yield "mistakes", {"kind": one["kind"], "bits": one["bits"], **_position(one), **ids}
+    for key in ("curve", "sizes", "class_scores", "confusion"):
+        yield from ((_TABLE_OF_LIST.get(key, key), row) for row in result.get(key, ()))
 
 
 def stage_table(labels: Mapping[str, Sequence[str]], runs: Sequence[RunResult]) -> pd.DataFrame:
@@ -165,11 +130,11 @@ def stage_table(labels: Mapping[str, Sequence[str]], runs: Sequence[RunResult]) 
                     "peak_mb": outcome.peak_mb,
                 }
             )
-    return _table(rows, "rule", "job")
+    return _table(rows, ["rule", "job"])
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """The table as CSV, with a quote before any cell that a spreadsheet would run as a formula."""
 
     def as_text(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell

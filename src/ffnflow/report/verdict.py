@@ -23,7 +23,7 @@ def judge(run: RunResult) -> Verdict:
     role = run.main_role
     untrained = [f"This is the model of {run.training.run.init_from}, with no further training."]
     details = [_effort(run), *_trend(run)] if run.training.steps else untrained
-    if role is None:
+    if not role:
         advice = "Add a volume with `role: validation` to learn how good the model is."
         return Verdict("unknown", "Not scored", [advice, *details])
     scores, counts, headline = run.scores(role), run.roles[role]["counts"], run.headline

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from ffnflow import layout
 from ffnflow.artifacts.atomic import write_text
@@ -54,27 +54,21 @@ def _summary(run: RunResult) -> dict[str, Any]:
 
 
 def _resolved_config(job: jobs.ReportJob, runs: Sequence[RunResult]) -> dict[str, Any]:
-    """Put together from what the stages recorded, so that it shows what they really used."""
+    """The config as the stages recorded it, which shows what they really used."""
     volumes = []
     for name, role in job.roles.items():
         measured = VolumeStatistics.read(layout.statistics(name))
-        derived = measured.channels[0].model_dump(include={"mean", "stddev"}) | {
-            "voxel_size": measured.voxel_size
-        }
-        volumes.append({**measured.source.changed(), **derived, "role": role})
-        volumes[-1]["skeletons"] = job.skeletons.get(name)
-    settings: dict[str, dict[str, Any]] = {
-        run.name: run.training.run.changed({"segmentation"})
-        | {"coordinates": run.manifest and run.manifest.rules}
-        for run in runs
-    }
-    for name, given in settings.items():
-        given["sampling"] = given.get("sampling", {}) | {"volumes": job.volumes[name] or None}
+        row = measured.source.changed() | {"role": role, "skeletons": job.skeletons.get(name)}
+        scale = measured.channels[0].model_dump(include={"mean", "stddev"})
+        volumes.append(row | scale | {"voxel_size": measured.voxel_size})
+    settings = {}
     for run in runs:
+        given = settings[run.name] = run.training.run.changed({"segmentation"})
+        given["coordinates"] = run.manifest.rules if run.manifest else None
+        given.setdefault("sampling", {})["volumes"] = job.volumes[run.name] or None
         if run.segments:  # as chosen
-            chosen = run.roles[str(run.main_role)]["settings"]
             was_asked_for = {"evaluate": True} if run.task.is_chosen_by_patches else {}
-            settings[run.name]["segmentation"] = chosen | was_asked_for
+            given["segmentation"] = run.roles[run.main_role]["settings"] | was_asked_for
     parts = {"volumes": volumes, "runs": settings, "report": job.settings, **job.sections}
-    unused = {"allow_cpu": True, "segmentation": True, "coordinates": {"ranks"}}
-    return Config.model_validate(parts).model_dump(mode="json", exclude=cast(Any, unused))
+    unused: Any = {"allow_cpu": True, "segmentation": True, "coordinates": {"ranks"}}
+    return Config.model_validate(parts).model_dump(mode="json", exclude=unused)
