@@ -39,7 +39,7 @@ def evenly_spaced(steps: Sequence[int], most: int) -> list[int]:
 
 
 class Checkpoints:
-    """A checkpoint's header has at least `step` and the `seconds` of training that led to it."""
+    """A run's checkpoints. Each header has at least `step`, and the `seconds` of training."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -71,7 +71,8 @@ class Checkpoints:
     def prune(self, keep_recent: int | None, keep_every_seconds: float) -> None:
         """Keep the newest few, and the first one of each span of training after the first span."""
         spans_kept = {0}
-        for step in self.steps()[:-keep_recent] if keep_recent else ():
+        older = self.steps()[:-keep_recent] if keep_recent else []
+        for step in older:
             if not (whole := self.read_if_whole(step, "header")):
                 continue
             span = int(whole[0]["seconds"] / keep_every_seconds) if keep_every_seconds else 0

@@ -60,7 +60,7 @@ class Partitions:
 
 
 def open_partitions(name: str, reference: str) -> Partitions:
-    """Files of the original tools lack our attributes, and cover their whole image."""
+    """Open a partition file. Those of the original tools lack our attributes, and cover all."""
     classes = open_volume(reference)
     if classes.dtype != np.uint8:
         raise UserError(f"{reference} holds {classes.dtype}, but partitions are uint8.")

@@ -5,6 +5,7 @@ An Example has `label_volume_name` (bytes) and `center` (three int64, in x,y,z o
 """
 
 import gzip
+import math
 import struct
 import zlib
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ _MOST_CENTER_BYTES = 15  # three varints below 2³⁵
 def _crc32c_table() -> np.ndarray:
     table = np.arange(256, dtype=np.uint32)
     for _ in range(8):
-        table = (table >> 1) ^ (table & 1) * np.uint32(0x82F63B78)
+        table = np.where(table & 1, (table >> 1) ^ np.uint32(0x82F63B78), table >> 1)
     return table
 
 
@@ -62,7 +63,7 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def _example(name: str, center: bytes) -> bytes:
-    """It ends with the centre's varints."""
+    """A serialised Example, which ends with the centre's varints."""
     features = {b"label_volume_name": (1, name.encode()), b"center": (3, center)}
     entries = (
         _field(1, _field(1, key) + _field(2, _field(kind, _field(1, value))))
@@ -72,7 +73,7 @@ def _example(name: str, center: bytes) -> bytes:
 
 
 class RecordEncoder:
-    """All that precedes a centre follows from its volume and its size, and is encoded only once."""
+    """Encodes centres. What precedes one follows from its volume and size, and is made once."""
 
     def __init__(self, names: Sequence[str]) -> None:
         heads, crcs = [], []
@@ -83,7 +84,7 @@ class RecordEncoder:
                 heads.append(_header(len(example)) + start)
                 crcs.append(_crc(start))
         self._lengths, self._crcs = np.array(list(map(len, heads))), np.array(crcs)
-        width = self._lengths.max() + -self._lengths.max() % 32
+        width = 32 * math.ceil(self._lengths.max() / 32)
         self._heads = np.array(heads, f"S{width}").view(np.uint8).reshape(len(heads), -1)
 
     def __call__(self, centers: np.ndarray, volumes: np.ndarray) -> bytes:
@@ -109,7 +110,7 @@ def _encode(
         head = volumes[i] * (_MOST_CENTER_BYTES + 1)
         for axis in range(3):
             for bits in range(0, 35, 7):
-                head += bits == 0 or centers[i, axis] >> bits > 0
+                head += 1 if bits == 0 or centers[i, axis] >> bits > 0 else 0
         for byte in range(heads.shape[1]):  # with its padding, which copies in whole vectors
             out[np.uint64(at + byte)] = heads[head, byte]
         at, crc = at + lengths[head], crcs[head]
@@ -117,7 +118,7 @@ def _encode(
             value, more = centers[i, axis], True
             while more:
                 more = value >= 0x80
-                out[at] = byte = value & 0x7F | more << 7
+                out[at] = byte = value & 0x7F | (0x80 if more else 0)
                 at, crc, value = at + 1, _crc_after(crc, byte), value >> 7
         for byte in range(4):
             out[at + byte] = _masked(crc) >> 8 * byte & 0xFF
@@ -131,7 +132,7 @@ def is_gzip(path: Path) -> bool:
 
 
 def first_record_bytes(path: Path) -> int | None:
-    """None unless the file starts like a TFRecord stream, in gzip or not."""
+    """The first record's length, or None unless this is a TFRecord stream, in gzip or not."""
     try:
         with gzip.open(path) if is_gzip(path) else path.open("rb") as file:
             start = file.read(12)

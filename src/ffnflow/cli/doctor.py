@@ -73,11 +73,12 @@ def doctor(arguments: argparse.Namespace) -> None:
 
 
 def _finding(output: str, ranks: int) -> tuple[bool, str]:
-    """Every rank must answer. The probe's own words, or else the last thing that was said."""
+    """Whether every rank answered, and the probe's words or else the last thing said."""
     lines = [line for line in output.splitlines() if line.strip()]
     if failures := re.findall(r"fails: (.*)", output):
         return False, failures[0]
-    if len(answers := re.findall(r"works: (.*)", output)) == ranks:
+    answers = re.findall(r"works: (.*)", output)
+    if len(answers) == ranks:
         return True, "; ".join(sorted(set(answers)))
     return False, lines[-1] if lines else "it ended without a word"
 
@@ -89,10 +90,9 @@ def _probe(python: str, probe: str, ranks: int) -> list[str]:
 def _here(probe: str) -> tuple[bool, str]:
     ranks = _PARTS[probe].ranks
     launcher = ["env", *LOOPBACK, *mpiexec(ranks)] if ranks > 1 else []
+    command = [*launcher, *_probe(sys.executable, probe, ranks)]
     try:
-        return _finding(
-            _run([*launcher, *_probe(sys.executable, probe, ranks)], _SECONDS).stdout, ranks
-        )
+        return _finding(_run(command, _SECONDS).stdout, ranks)
     except subprocess.TimeoutExpired:
         return False, f"no answer in {_SECONDS} s"
 
@@ -103,18 +103,17 @@ def _run(command: Sequence[str], seconds: int | None) -> subprocess.CompletedPro
 
 
 def _in_a_job(profile: Path) -> Callable[[str], tuple[bool, str]]:
-    """As a training on two workers would be submitted and launched."""
+    """Run the probes in a job that is submitted and launched like a training on two workers."""
     site = load_site(profile, layout.shipped("profiles/slurm"))
-    cluster, planned = (
-        Cluster(site, False, print),
-        PlannedJob(ProbeJob(label="doctor"), ranks=_RANKS),
-    )
+    cluster = Cluster(site, allow_cpu=False, say=print)
+    planned = PlannedJob(ProbeJob(label="doctor"), ranks=_RANKS)
     with tempfile.TemporaryDirectory(prefix=".doctor-", dir=os.curdir) as folder:  # a shared disk
         lines = ["#!/bin/bash", *site.setup]
         for probe in _PARTS:
             call = cluster.launched(planned, _probe(site.python or sys.executable, probe, _RANKS))
             lines.append(f"timeout {_SECONDS} {call} > {shlex.quote(f'{folder}/{probe}')} 2>&1")
-        (script := Path(folder, "job.sh")).write_text("\n".join([*lines, "true"]))
+        script = Path(folder, "job.sh")
+        script.write_text("\n".join([*lines, "true"]))
         options = ["--wait", "--job-name=ffnflow-doctor", f"--output={folder}/job"]
         command = ["sbatch", *options, *cluster.sbatch_options(planned, minutes=20), str(script)]
         print(f"Waiting for: {shlex.join(command)}", flush=True)

@@ -23,7 +23,7 @@ _SAMPLE = (32, 512, 512)
 
 
 def inspect(arguments: argparse.Namespace) -> None:
-    path, dataset = split_reference(reference := arguments.file)
+    path, dataset = split_reference(arguments.file)
     if model_files(path)[0].is_file():
         facts = _model(path)
     elif path.name == "manifest.json" or (path / "manifest.json").is_file():
@@ -34,7 +34,7 @@ def inspect(arguments: argparse.Namespace) -> None:
     elif dataset is None and path.is_file() and first_record_bytes(path) is not None:
         facts = _coordinates(path)
     else:
-        facts = _volumes(reference)
+        facts = _volumes(arguments.file)
     _print(facts)
 
 
@@ -50,11 +50,8 @@ def _print(facts: dict[str, Any], indent: str = "") -> None:
 def _model(folder: Path) -> dict[str, Any]:
     card = read_card(folder)
     weights = sum(array.size for array in read_weights(folder).values())
-    return {
-        "task": card.task,
-        "weights": weights,
-        **card.model_dump(mode="json", exclude_none=True),
-    }
+    details = card.model_dump(mode="json", exclude_none=True)
+    return {"task": card.task, "weights": weights, **details}
 
 
 def _manifest(path: Path) -> dict[str, Any]:
@@ -98,26 +95,22 @@ def _volume(reference: str) -> dict[str, Any]:
     volume, path = open_volume(reference), split_reference(reference)[0]
     box = Box.around(half(volume.shape), _SAMPLE) & volume.box
     sample = volume.read(box)
-    values = (
-        f"{sample.min()} to {sample.max()}, mean {sample.mean():.4g}, stddev {sample.std():.4g}"
-    )
+    low, high = sample.min(), sample.max()
     if volume.looks_like_labels:
-        values = (
-            f"{len(np.unique(sample)):,} ids up to {sample.max()}, {(sample == 0).mean():.1%} are 0"
-        )
+        values = f"{len(np.unique(sample)):,} ids up to {high}, {(sample == 0).mean():.1%} are 0"
+    else:
+        values = f"{low} to {high}, mean {sample.mean():.4g}, stddev {sample.std():.4g}"
     facts: dict[str, Any] = {
         "shape (z×y×x)": show(volume.shape),
         "type": volume.dtype.name,
         "voxel size (nm)": show(volume.voxel_size) if volume.voxel_size else "not stated",
-        "offset (nm)": volume.offset_nm and ",".join(f"{n:g}" for n in volume.offset_nm),
+        "offset (nm)": ",".join(f"{n:g}" for n in volume.offset_nm or ()),
         "scales": volume.levels,
         f"values in {box}": values,
         "staged by the workflow": volume.is_slow,
         "notes": " ".join(volume.notes),
     }
     if SEGMENTATION.stamp_of(path):
-        facts |= {
-            "fragments": read_merges(path)[0],
-            "threshold": float(volume.attributes.get("threshold", 0)),
-        }
+        facts["fragments"] = read_merges(path)[0]
+        facts["threshold"] = float(volume.attributes.get("threshold", 0))
     return {key: value for key, value in facts.items() if value}

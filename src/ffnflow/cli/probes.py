@@ -26,14 +26,16 @@ def gpus(comm: Comm) -> str:
     import tensorflow as tf
 
     found = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
-    if not (names := [details.get("device_name", "GPU") for details in found]):
+    names = [details.get("device_name", "GPU") for details in found]
+    if not names:
         though = ", though the job was given one" if was_given_gpu() else ""
         raise UserError(f"TensorFlow sees none{though}")
     return ", ".join(names)
 
 
 def mpi(comm: Comm) -> str:
-    if (count := int(comm.sum(np.ones(1))[0])) != int(sys.argv[2]):
+    count = int(comm.sum(np.ones(1))[0])
+    if count != int(sys.argv[2]):
         raise UserError(f"{sys.argv[2]} ranks were started, but MPI sees a world of {count}")
     return f"{count} ranks on {', '.join(sorted(set(comm.allgather(socket.gethostname()))))}"
 

@@ -35,29 +35,23 @@ def init(arguments: argparse.Namespace) -> None:
 
 
 def add_horovod(_: argparse.Namespace) -> None:
-    """With the settings that uv takes from pyproject.toml, which pip does not read."""
+    """Build Horovod with pip, which must be handed uv's settings from pyproject.toml."""
     project = tomllib.loads(layout.shipped("pyproject.toml").read_text(encoding="utf-8"))
     if not (os.environ.get("CXX") or shutil.which("c++")) or not shutil.which("make"):
         raise UserError("Horovod needs make and a C++ compiler. environment.yaml supplies both.")
     if not importlib.util.find_spec("pip"):
         raise UserError(f"This needs pip. Add it with `{sys.executable} -m ensurepip`.")
-    settings = project["tool"]["uv"]["extra-build-variables"]["horovod"]
+    uv = project["tool"]["uv"]
+    settings = uv["extra-build-variables"]["horovod"]
     variables = settings | dict(os.environ)
-    variables |= {
-        key: f"{os.environ.get(key, '')} {settings[key]}" for key in ("CXXFLAGS", "LDFLAGS")
-    }
+    for key in ("CXXFLAGS", "LDFLAGS"):
+        variables[key] = f"{os.environ.get(key, '')} {settings[key]}"
     variables["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    tools = [
-        "cmake>=3.25",
-        "setuptools",
-        "wheel",
-        *project["tool"]["uv"]["dependency-metadata"][0]["requires-dist"],
-    ]
+    tools = ["cmake>=3.25", "setuptools", "wheel", *uv["dependency-metadata"][0]["requires-dist"]]
     anew = ["--force-reinstall", "--no-deps", "--no-cache-dir", "--no-build-isolation"]
     for arguments in (tools, [*anew, *project["project"]["optional-dependencies"]["horovod"]]):
-        if subprocess.run(
-            [sys.executable, "-m", "pip", "install", *arguments], env=variables
-        ).returncode:
+        done = subprocess.run([sys.executable, "-m", "pip", "install", *arguments], env=variables)
+        if done.returncode:
             raise UserError(
                 "Horovod was not built. Workers will average their gradients through MPI."
             )

@@ -25,7 +25,7 @@ class Scorer(Protocol):
     headline: Sequence[str]  # the scores for the log
 
     def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
-        """`chosen` is that of the same weights on validation, whose choices then hold."""
+        """Score weights on a role. The choices of `chosen`, their result on validation, hold."""
 
     def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
         """The card to save with these weights."""
@@ -39,7 +39,7 @@ def open_held_out(
 
 
 def read_held_out(path: Path, normalisation: Normalisation, membrane: bool) -> dict[str, Examples]:
-    """By role."""
+    """The held-out examples, by role."""
     roles = read_json(path, "held-out centres")
     count = len({name for records in roles.values() for name, _ in records})
     examples = {}
@@ -51,7 +51,7 @@ def read_held_out(path: Path, normalisation: Normalisation, membrane: bool) -> d
 
 
 class BothScorers:
-    """A run that is chosen by its segmentations still has patch scores, where there are labels."""
+    """Judges a run by its segmentations, and adds patch scores where there are labels."""
 
     def __init__(self, segments: Scorer, patches: Scorer, labelled_roles: set[str]) -> None:
         self._segments, self._patches, self._labelled_roles = segments, patches, labelled_roles
@@ -70,5 +70,5 @@ class BothScorers:
 
 
 def _merged(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-    """The two results share only sections, and no figure."""
+    """Join two results, which share only sections and no figure."""
     return a | {key: _merged(a[key], value) if key in a else value for key, value in b.items()}

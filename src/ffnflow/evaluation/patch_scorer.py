@@ -26,26 +26,17 @@ def score_examples(trainable: Trainable, examples: Examples, batch_size: int) ->
 
 class PatchScorer:
     def __init__(
-        self,
-        card: ModelCard,
-        held_out: Mapping[str, Examples],
-        trainable: Trainable,
-        batch_size: int,
+        self, card: ModelCard, held_out: Mapping[str, Examples], trainable: Trainable, batch: int
     ) -> None:
-        self._card, self._held_out, self._trainable, self._batch_size = (
-            card,
-            held_out,
-            trainable,
-            batch_size,
-        )
+        self._card, self._held_out = card, held_out
+        self._trainable, self._batch_size = trainable, batch
         self.headline: Sequence[str] = trainable.headline
 
     def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
         trainable, examples = self._trainable, self._held_out[role]
         weights.assign(trainable.parts[MAIN_PART].network.weights, arrays, "The checkpoint")
-        result, pictures = _describe(
-            trainable, examples, score_examples(trainable, examples, self._batch_size)
-        )
+        finished = score_examples(trainable, examples, self._batch_size)
+        result, pictures = _describe(trainable, examples, finished)
         return Assessment(trainable.merit(result["scores"]), result, pictures)
 
     def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:

@@ -46,7 +46,8 @@ def score(
         yield plain.segmented()
         for box in region.blocks(block):
             labels = truth.read(box)
-            if (missing := (labels != 0) & (read(box) == 0)).any():
+            missing = (labels != 0) & (read(box) == 0)
+            if missing.any():
                 yield Overlaps.of(labels[missing], nearest(np.argwhere(missing) + box.start))
 
     coverage, table = segmentation_scores(plain.counts())["coverage"], plain
@@ -80,12 +81,8 @@ def score_skeletons(source: SkeletonSource, path: str, block: Vec3 = _BLOCK) -> 
 def _place(segmentation: Volume, truth: Volume) -> Vec3:
     """Where the segmentation starts, in the truth's voxels."""
     ours, theirs = segmentation.voxel_size, truth.voxel_size
-    if (
-        ours
-        and theirs
-        and not np.allclose(ours, theirs, rtol=1e-3)
-        and segmentation.shape != truth.shape
-    ):
+    has_same_shape = segmentation.shape == truth.shape
+    if ours and theirs and not has_same_shape and not np.allclose(ours, theirs, rtol=1e-3):
         raise UserError(
             f"The voxels of {segmentation.reference} measure {show(ours)} nm, and those of "
             f"{truth.reference} {show(theirs)} nm. Score at one scale."
@@ -93,10 +90,11 @@ def _place(segmentation: Volume, truth: Volume) -> Vec3:
     offsets = segmentation.offset_nm, truth.offset_nm
     if np.array_equal(segmentation.attributes.get("image_shape", ()), truth.shape):
         return vec3(segmentation.attributes["image_origin"])
-    if segmentation.shape == truth.shape and None in offsets:
+    if has_same_shape and None in offsets:
         return 0, 0, 0
-    is_placed = offsets[segmentation.box.voxels > truth.box.voxels] is not None  # the smaller one
-    if (size := ours or theirs) and is_placed:
+    smaller = truth if segmentation.box.voxels > truth.box.voxels else segmentation
+    size = ours or theirs
+    if size and smaller.offset_nm is not None:
         shift = vec3(np.round(np.subtract(offsets[0] or 0, offsets[1] or 0) / size))
         if (truth.box & segmentation.box.shift(shift)).voxels:
             return shift

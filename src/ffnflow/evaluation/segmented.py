@@ -34,7 +34,7 @@ class Illustration(NamedTuple):
 
 
 def scores_of(counts: Counts) -> dict[str, float]:
-    """Those that the volumes' truth allows."""
+    """The scores that the volumes' truth allows."""
     scores = segmentation_scores(counts) if counts["voxels"] else {}
     return scores | (skeleton_scores(counts) if counts["skeleton_nm"] else {})
 
@@ -45,7 +45,7 @@ def _numbered(ids: np.ndarray, first: int, second: int) -> np.ndarray:
 
 
 class Truth:
-    """Arrays are read on demand, so that one volume at a time is held."""
+    """A volume's labels and skeletons, read on demand so that one volume at a time is held."""
 
     def __init__(
         self, volume: NormalisedVolume, card: SegmentingCard, traced: SkeletonSource | None
@@ -54,14 +54,14 @@ class Truth:
         self.voxel_size, self.spans_sections = self.image.voxel_size, card.model.spans_sections
 
     def labels(self) -> np.ndarray:
-        labels = self.volume.labels(box := self.volume.label_box)
-        return labels.astype(np.uint64) * self.volume.known(box, labels)
+        labels = self.volume.labels(self.volume.label_box)
+        return np.where(self.volume.known(self.volume.label_box, labels), labels.astype("u8"), 0)
 
     @functools.cached_property
     def skeletons(self) -> Skeletons:
         if self._traced:
-            traced = self.volume.skeletons(self._traced)
-            known = self.volume.known(box := self.volume.label_box, self.volume.labels(box))
+            traced, box = self.volume.skeletons(self._traced), self.volume.label_box
+            known = self.volume.known(box, self.volume.labels(box))
             traced = traced.keeping(known[tuple(traced.voxels.T)])
             if not len(traced.edges):
                 raise UserError(f"Every edge of {self._traced.path} is ignored or excluded.")
@@ -72,7 +72,7 @@ class Truth:
 
 
 class Segmented:
-    """For the VOI and the mistakes, unsegmented voxels take the nearest fragment."""
+    """A segmented volume. For VOI and mistakes, unsegmented voxels take the nearest fragment."""
 
     def __init__(self, truth: Truth, graph: FragmentGraph) -> None:
         self._truth, self._graph, self._labels = truth, graph, truth.labels()
@@ -118,10 +118,8 @@ class Segmented:
         labelled = np.flatnonzero(self._labels.any(axis=(1, 2))).tolist()
         for z in labelled[:: max(math.ceil(len(labelled) / most), 1)]:
             shown = Box.around((z, y, x), _SLICE) & whole
-            labels, segments, filled = (
-                array[shown.slices][0]
-                for array in (self._labels, self._graph.fragments, self._filled)
-            )
+            arrays = self._labels, self._graph.fragments, self._filled
+            labels, segments, filled = (array[shown.slices][0] for array in arrays)
             if labels.any():
                 counts = Overlaps.of(labels, lookup[filled]).counts()
                 counts["segmented"] = int(np.count_nonzero(segments[labels != 0]))
@@ -130,7 +128,7 @@ class Segmented:
                 yield Illustration(self._place((z, y, x)) | facts, picture)
 
     def mistakes(self, threshold: float, kind: objects.Kind, most: int) -> Iterator[Illustration]:
-        """Without labels, the skeletons' nodes stand for them."""
+        """The worst merges or splits. Without labels, the skeletons' nodes stand for them."""
         labels, tables, is_sparse = self._labels, self._tables, not self._labels.any()
         if is_sparse:
             labels = np.zeros(labels.shape, np.uint32)

@@ -17,15 +17,15 @@ _REDUCTION = 100  # of the triangles, unless a vertex would move by more than a 
 def write_meshes(
     folder: Path, block: int, labels: np.ndarray, corner: Vec3, size: VoxelSize, ids: Sequence[int]
 ) -> None:
-    """`labels` must overlap the next blocks by one voxel. No `ids` stands for all."""
+    """Mesh a block, which must overlap the next ones by a voxel. No `ids` stands for all."""
     import zmesh
 
     mesher = zmesh.Mesher(size[::-1])
-    mesher.mesh((labels * has_id(labels, ids) if ids else labels).T)
+    mesher.mesh((np.where(has_id(labels, ids), labels, 0) if ids else labels).T)
     (folder / FOLDER).mkdir(exist_ok=True)
     for segment in mesher.ids():
         mesh = mesher.get(segment, reduction_factor=_REDUCTION, max_error=min(size))
-        mesh.vertices += ((np.add(corner, 0.5)) * size)[::-1].astype(np.float32)
+        mesh.vertices += (np.add(corner, 0.5) * size)[::-1].astype(np.float32)
         (folder / FOLDER / f"{segment}_{block}").write_bytes(mesh.to_precomputed())
 
 

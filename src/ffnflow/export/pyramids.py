@@ -1,6 +1,7 @@
 """OME-Zarr 0.5 and Neuroglancer precomputed: the same scales, laid out in two ways."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,20 +26,19 @@ class Level:
 
 
 def levels(box: Box, voxel_size: VoxelSize) -> Iterator[Level]:
-    """Down to one chunk. Thick sections are merged only once the other axes have caught up."""
+    """The levels, down to one chunk. Thick sections merge once the other axes have caught up."""
     yield Level(box, voxel_size)
     while max(box.shape) > CHUNK:
         finest = min(size for size, n in zip(voxel_size, box.shape, strict=True) if n > CHUNK)
         factors = vec3(2 if size < 1.5 * finest else 1 for size in voxel_size)
         z, y, x = np.multiply(voxel_size, factors).tolist()
-        box = Box(
-            vec3(np.floor_divide(box.start, factors)), vec3(np.ceil(np.divide(box.stop, factors)))
-        )
-        yield Level(box, voxel_size := (z, y, x), factors)
+        start, stop = np.floor_divide(box.start, factors), np.ceil(np.divide(box.stop, factors))
+        box, voxel_size = Box(vec3(start), vec3(stop)), (z, y, x)
+        yield Level(box, voxel_size, factors)
 
 
 def ome_level(folder: Path, number: int, level: Level, dtype: str) -> Any:
-    shard = [min(SHARD, n + -n % CHUNK) if n > CHUNK else n for n in level.box.shape]
+    shard = [min(SHARD, CHUNK * math.ceil(n / CHUNK)) if n > CHUNK else n for n in level.box.shape]
     codecs = zarrs.sharding([min(CHUNK, n) for n in shard])
     return zarrs.create_zarr_array(folder / str(number), level.box.shape, dtype, shard, {}, codecs)
 
@@ -59,7 +59,7 @@ def describe_ome(folder: Path, scales: Sequence[Level], offset_nm: VoxelSize, la
 
 
 def precomputed_level(folder: Path, number: int, level: Level, dtype: str, labels: bool) -> Any:
-    """Returns a z,y,x view. Levels must be created in order."""
+    """Create a level, and return a z,y,x view of it. Levels must be created in order."""
     chunks = np.ceil(np.divide(level.box.shape, CHUNK))
     # A chunk's number interleaves the bits of its place, so the lowest two of each axis are a box.
     bits = np.ceil(np.log2(chunks)).astype(int)

@@ -23,7 +23,7 @@ _MOST_MESHED = 1 << 26  # voxels; Neuroglancer meshes only what is in memory
 
 
 class _Voxels:
-    """As Neuroglancer reads them. It draws no signed labels."""
+    """A volume in a type that Neuroglancer reads. It draws no signed labels."""
 
     def __init__(self, volume: Volume, is_labels: bool) -> None:
         self._volume, self.shape = volume, volume.shape
@@ -39,7 +39,7 @@ class _Voxels:
 def serving(
     image: str, labels: Mapping[str, str], port: int = 0, voxel_size: VoxelSize | None = None
 ) -> Iterator[str]:
-    """Yields the address. `labels` are references, by the names of their layers."""
+    """Serve the volumes, and yield the address. `labels` are references, by layer name."""
     try:
         import neuroglancer
     except ImportError:

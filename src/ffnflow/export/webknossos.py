@@ -21,7 +21,7 @@ def id_type(count: int) -> str:
 
 
 def fragment_positions(fragments: Volume, count: int) -> np.ndarray:
-    """(count + 1, 3). The middle of a fragment's longest run along x lies well inside it."""
+    """A voxel well inside each fragment, (count + 1, 3): the middle of its longest run in x."""
     positions, longest = np.zeros((count + 1, 3), np.int32), np.zeros(count + 1, np.int32)
     for box in fragments.box.blocks(_BLOCK):
         _note_runs(fragments.read(box), box.start, positions, longest)
@@ -36,18 +36,15 @@ def _note_runs(ids: np.ndarray, corner: Vec3, positions: np.ndarray, longest: np
             if x == len(row) or row[x] != row[start]:
                 if x - start > longest[row[start]]:
                     longest[row[start]] = x - start
-                    positions[row[start]] = (
-                        corner[0] + z,
-                        corner[1] + y,
-                        corner[2] + (start + x) // 2,
-                    )
+                    middle = (start + x) // 2
+                    positions[row[start]] = corner[0] + z, corner[1] + y, corner[2] + middle
                 start = x
 
 
 def agglomerate_tables(
     lookup: np.ndarray, merges: Merges, positions: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """`merges` are those above the threshold. Cutting a wrong one undoes it."""
+    """The file's arrays. `merges` are those above the threshold, so cutting one undoes it."""
     ids, bins = id_type(len(lookup) - 1), int(lookup.max()) + 1
     members = np.argsort(lookup[1:], kind="stable") + 1
 

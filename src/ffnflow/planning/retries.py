@@ -32,18 +32,21 @@ class Retries:
         return self._histories[job.rule, job.label]
 
     def start_afresh(self, job: Job) -> None:
-        """A try that never starts must not be judged by what an earlier one left."""
+        """Forget what the last try left, or one that never starts would be judged by it."""
         self.history(job).last_saved = _last_saved(job)
-        if (outcome := Outcome.read(job.outcome)) and outcome.status != "done":
+        outcome = Outcome.read(job.outcome)
+        if outcome and outcome.status != "done":
             job.outcome.unlink()
 
     def allow_another(self, job: Job, slurm_state: str) -> bool:
-        """Call once for each failure."""
+        """Count a failure, and tell whether the job is queued again."""
         history, outcome = self.history(job), Outcome.read(job.outcome)
         if outcome is None or outcome.status == "done":
             status, cause = "killed", f"It left no record of why. SLURM's state is {slurm_state}."
-            history.unexplained_kills += slurm_state not in _EXPLAINED
-            history.timeouts += slurm_state == "TIMEOUT"
+            if slurm_state == "TIMEOUT":
+                history.timeouts += 1
+            elif slurm_state not in _EXPLAINED:
+                history.unexplained_kills += 1
         else:
             status, cause = outcome.status, outcome.message.strip()
         # A run of many days may lose a node each day. Only failures in a row count against it.

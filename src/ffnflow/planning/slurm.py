@@ -24,13 +24,14 @@ RESOURCES = (
     *("gres", "gpu", "gpu_model", "slurm_account", "slurm_partition", "slurm_extra"),
 )
 _FLAGS = {
-    **{"nodes": "nodes", "tasks": "ntasks", "cpus_per_task": "cpus-per-task", "mem_mb": "mem"},
-    **{
-        "runtime": "time",
-        "gres": "gres",
-        "slurm_account": "account",
-        "slurm_partition": "partition",
-    },
+    "nodes": "nodes",
+    "tasks": "ntasks",
+    "cpus_per_task": "cpus-per-task",
+    "mem_mb": "mem",
+    "runtime": "time",
+    "gres": "gres",
+    "slurm_account": "account",
+    "slurm_partition": "partition",
 }
 _GROWTH = 1.5  # of memory after each unexplained kill, and of time after each timeout
 
@@ -75,7 +76,7 @@ class Cluster(OneMachine):
         return " ".join(filter(None, [launcher, self.site.container, shlex.join(words)]))
 
     def sbatch_options(self, planned: PlannedJob, minutes: int) -> list[str]:
-        """For a job that Snakemake does not submit."""
+        """The options of sbatch for a job that Snakemake does not submit."""
         request = self.resources(planned) | {"runtime": min(minutes, self.site.time_limit)}
         options = [f"--{flag}={request[key]}" for key, flag in _FLAGS.items() if request.get(key)]
         return [*options, *str(request["slurm_extra"]).split()]
@@ -122,18 +123,17 @@ class Cluster(OneMachine):
         if isinstance(planned.job, CoordinateJob):
             nodes = min(site.coordinate_nodes, workers)
         else:
-            nodes = math.ceil(
-                workers / (site.gpus_per_node if on_gpus else site.cpu_workers_per_node)
-            )
+            per_node = site.gpus_per_node if on_gpus else site.cpu_workers_per_node
+            nodes = math.ceil(workers / per_node)
         gpus = math.ceil(workers / nodes) if on_gpus else 0
         return _Shape(nodes, math.ceil(planned.ranks / nodes), rule.cores, gpus)
 
     def allow_another_try(self, job: Job) -> bool:
-        """A job that SLURM has forgotten may well have succeeded. Another try then ends at once."""
+        """Whether to queue a failed job again."""
+        state = last_state(job)
         is_done = job.completes_result and not job.force and not Receipt(job).objections()
-        return (is_done and last_state(job) == "unknown") or self.retries.allow_another(
-            job, last_state(job)
-        )
+        # A job that SLURM has forgotten may well have succeeded. Another try then ends at once.
+        return (is_done and state == "unknown") or self.retries.allow_another(job, state)
 
     def take_over(self, jobs: Iterable[Job], alone: bool) -> None:
         """End what a killed Snakemake left running. `alone`: a lock proves that it is gone."""

@@ -30,7 +30,7 @@ def _ask(*command: str) -> list[str]:
 
 
 def project_jobs(*options: str) -> list[QueuedJob]:
-    """Those submitted from the working directory, oldest first. By default, unfinished ones."""
+    """The jobs submitted from this directory, oldest first. By default, unfinished ones."""
     rows = _ask("squeue", "--me", "--noheader", "--sort=i", "--format=%i|%j|%T|%k|%Z", *options)
     jobs = [QueuedJob(*row.split("|", 4)) for row in rows if row.count("|") >= 4]
     return [j for j in jobs if j.name.startswith(_JOB_NAME_PREFIX) and Path(j.folder) == Path.cwd()]
@@ -47,7 +47,7 @@ def last_state(job: Job) -> str:
 
 
 def largest_node_mb(partition: str | None) -> int | None:
-    """A larger request would be refused outright."""
+    """The memory of a partition's largest node. A larger request would be refused outright."""
     try:
         rows = [row.split() for row in _ask("sinfo", "--exact", "--noheader", "--format=%P %m")]
     except UserError:

@@ -65,11 +65,10 @@ def write_coordinates(
     """Write the shards beside the manifest at `path`. The manifest comes last."""
     margin, names = rules.margin or (0, 0, 0), [source.name for source in sources]
     census = Census(sources, margin, rules.include_background, comm, apart=bool(sparse))
-    quotas = (
-        _sparse_quotas(census, sparse, names)
-        if sparse
-        else census.equal_quotas(rules.max_per_class)
-    )
+    if sparse:
+        quotas = _sparse_quotas(census, sparse, names)
+    else:
+        quotas = census.equal_quotas(rules.max_per_class)
     classes = np.unique(np.flatnonzero(census.sizes) % 256)
     count = math.ceil(quotas.sum() / SHARD_SIZE)
     if comm.rank == 0:

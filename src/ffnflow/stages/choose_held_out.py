@@ -3,8 +3,7 @@ held-out volume without any is found before the long job and not after it."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Collection
 
 import numpy as np
 
@@ -23,38 +22,39 @@ log = logging.getLogger(__name__)
 
 
 def choose_held_out(job: HeldOutJob, machine: Machine) -> None:
-    centers: dict[str, list[tuple[str, list[int]]]] = {}
-    choosers: dict[str, dict[str, Callable[..., np.ndarray]]] = defaultdict(dict)
+    centers: dict[str, list[tuple[str, list[int]]]] = defaultdict(list)
     for role, files in job.partitions.items():
-        for name, path in files.items():
-            choosers[role][name] = partial(_balanced, open_partitions(name, str(path)))
+        for name, count in _counts(files, job.patches).items():
+            chosen = _balanced(open_partitions(name, str(files[name])), count, job)
+            centers[role] += [(name, center) for center in chosen.tolist()]
     for role, sources in job.volumes.items():
-        choosers[role] = {source.name: partial(_tiles, source) for source in sources}
-    for role, of_role in choosers.items():
-        centers[role] = []
-        shares = np.diff(np.arange(len(of_role) + 1) * job.patches // len(of_role))
-        for name, share in zip(sorted(of_role), shares, strict=True):
-            chosen = of_role[name](max(share, 1), job, np.random.default_rng(job.seed))
+        by_name = {source.name: source for source in sources}
+        for name, count in _counts(by_name, job.patches).items():
+            chosen = _tiles(by_name[name], count, job)
             centers[role] += [(name, center) for center in chosen.tolist()]
     write_json(job.files.held_out, "held-out centres", centers)
 
 
-def _balanced(
-    source: Partitions, count: int, job: HeldOutJob, rng: np.random.Generator
-) -> np.ndarray:
+def _counts(names: Collection[str], total: int) -> dict[str, int]:
+    """Share the total equally among the volumes, with at least one for each."""
+    bounds = np.arange(len(names) + 1) * total // len(names)
+    return dict(zip(sorted(names), np.diff(bounds).clip(min=1), strict=True))
+
+
+def _balanced(source: Partitions, count: int, job: HeldOutJob) -> np.ndarray:
     census = Census([source], job.margin, include_background=False, comm=Comm())
-    return np.concatenate([s.centers for s in census.draw(census.quotas_for_total(count), rng)])
+    shards = census.draw(census.quotas_for_total(count), np.random.default_rng(job.seed))
+    return np.concatenate([shard.centers for shard in shards])
 
 
-def _tiles(
-    source: VolumeSource, count: int, job: HeldOutJob, rng: np.random.Generator
-) -> np.ndarray:
+def _tiles(source: VolumeSource, count: int, job: HeldOutJob) -> np.ndarray:
     """The centres of all tiles that hold some truth, or of a random `count` of them."""
     assert job.tile
     corners, lots, found = np.empty((0, 3), int), np.empty(0), 0
-    volume = LabelledVolume(source)
+    volume, rng = LabelledVolume(source), np.random.default_rng(job.seed)
     for block in volume.label_box.blocks(round_up((64, 128, 128), job.tile)):
-        known = volume.known(block, labels := volume.labels(block))
+        labels = volume.labels(block)
+        known = volume.known(block, labels)
         if job.needs_objects:
             known &= labels != 0
         for axis, size in enumerate(job.tile):
