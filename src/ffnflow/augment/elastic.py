@@ -32,14 +32,12 @@ def source_positions(rng: np.random.Generator, elastic: Elastic, size: Vec3) -> 
 
 
 def _jitter(rng: np.random.Generator, elastic: Elastic, size: Vec3) -> np.ndarray:
-    """Splines are separable, so three small matrix products enlarge the control points."""
+    """Smooth random displacements. Splines are separable, so three products enlarge the grid."""
     jitter = np.zeros((3, *size), np.float32)
     points = [max(1, round(n / step)) for n, step in zip(size, elastic.spacing, strict=True)]
     for axis, sigma in enumerate(elastic.jitter):
         if sigma and size[axis] > 1:
-            z, y, x = (
-                _enlargement(*pair, elastic.subsample) for pair in zip(points, size, strict=True)
-            )
+            z, y, x = (_enlargement(points[i], size[i], elastic.subsample) for i in range(3))
             control = rng.normal(0, sigma, points).astype(np.float32)
             np.matmul(y @ np.tensordot(z, control, 1), x.T, out=jitter[axis])
     return jitter

@@ -47,7 +47,7 @@ def augmented_image(
         image -= scale.mean * factor
         image /= scale.stddev * factor
         channels.append(image)
-    stacked = np.stack(channels, axis=-1) if channels[1:] else channels[0][..., None]
+    stacked = np.stack(channels, axis=-1) if len(channels) > 1 else channels[0][..., None]
     lap("normalise")
     return stacked
 

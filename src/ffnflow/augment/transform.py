@@ -21,11 +21,11 @@ class Cut:
         self.box, self._orient, self._positions = box, orient, positions  # these count from `box`
 
     def nearest(self, array: np.ndarray) -> np.ndarray:
-        """By indexing, so that no id is rounded or mixed."""
+        """Resample by indexing, so that no id is rounded or mixed."""
         return self._orient(array if self._positions is None else array.take(self._indices))
 
     def linear(self, array: np.ndarray) -> np.ndarray:
-        """A new float32 array."""
+        """Interpolate into a new float32 array."""
         if self._positions is None:
             return self._orient(array).astype(np.float32, order="C")
         array = np.ascontiguousarray(array, None if array.dtype == np.uint8 else np.float32)

@@ -1,6 +1,7 @@
 """`ffnflow compat train`: the one loop, driven by the original trainer's flags."""
 
 import logging
+import math
 import operator
 import time
 from collections.abc import Iterator, Sequence
@@ -45,14 +46,13 @@ _TOPUP_START = "topup_start"
 def main(arguments: Sequence[str], machine: Machine) -> None:
     flags, comm = TrainFlags.parse("train", arguments), machine.comm
     run = flags.run(comm.size)
-    volumes = train_inputs.open_volumes(flags)
+    volumes = train_inputs.open_volumes(flags, flags.scales, flags.with_membrane)
     if found := list(problems(run, {name: one.voxel_size for name, one in volumes.items()})):
         raise UserError("The flags stand for a config with this fault: " + "\n  ".join(found))
     team = form_team(comm, 0 if flags.evaluates else run.backend.server_ranks)
     claim_device(team, run.backend, machine)
-    shards = comm.ask_chief(
-        train_inputs.survey_coordinates, flags.train_coords, volumes, run.geometry.margin
-    )
+    margin = run.geometry.margin
+    shards = comm.ask_chief(train_inputs.survey_coordinates, flags.train_coords, volumes, margin)
     examples = Examples(volumes, ShardedRecords(shards, cached_shards=2 * run.batch_size + 2))
     if flags.evaluates:
         _evaluate(flags, run, examples, comm)
@@ -93,15 +93,15 @@ def _train(
     if flags.topup_mode:
         (folder / _TOPUP_START).unlink(missing_ok=True)
     if flags.do_benchmark_test and comm.rank == 0:
-        train_records.append_timing(
-            flags.timelog, flags.max_steps, run.batch_size, comm.size, totals
-        )
+        train_records.append_timing(flags, comm.size, totals)
 
 
 def _start_of_topup(folder: Path, initial: Checkpoint | None) -> int:
-    """Noted until the top-up ends, so that a requeued job does not add a whole one."""
-    if not (note := folder / _TOPUP_START).exists():
-        write_text(note, str(_found(Checkpoints(folder).newest() or initial, folder)[0]["step"]))
+    """The step at which the top-up began. A file keeps it, or a requeued job would start anew."""
+    note = folder / _TOPUP_START
+    if not note.exists():
+        header, _ = _found(Checkpoints(folder).newest() or initial, folder)
+        write_text(note, str(header["step"]))
     return int(note.read_text())
 
 
@@ -131,7 +131,7 @@ def _evaluate(flags: TrainFlags, run: FfnRun, examples: Examples, comm: Comm) ->
 
 def _to_evaluate(flags: TrainFlags, folder: Path) -> Iterator[Checkpoint]:
     checkpoints = Checkpoints(folder)
-    steps = [step for step in checkpoints.steps() if step <= (flags.ckpt_cap or step)]
+    steps = [step for step in checkpoints.steps() if step <= (flags.ckpt_cap or math.inf)]
     if flags.load_from_ckpt or not steps:
         yield _found(train_inputs.read_start(flags.load_from_ckpt, folder), folder)
         return

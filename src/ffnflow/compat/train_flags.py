@@ -11,6 +11,7 @@ from ffnflow.settings.augment import Axes
 from ffnflow.settings.base import Listed, OddSize, Settings, explained
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.losses import LossName
+from ffnflow.volumes.normalised import Scale
 
 _TRACER = "fftracer.training.models.model.FFNTracerModel"
 _MODELS = {
@@ -144,10 +145,28 @@ class TrainFlags(Flags):
             return self.train_dir.expanduser()
         fov, attention = "x".join(map(str, run.geometry.fov)), self.self_attention_layer
         name = f"{self.loss_name}_{self.optimizer}_lr{self.learning_rate:g}_fov{fov}"
-        name += f"_depth{self.model_args.depth or self.depth}" + f"_attention{attention}" * bool(
-            attention
-        )
+        name += f"_depth{self.model_args.depth or self.depth}"
+        if attention:
+            name += f"_attention{attention}"
         return self.train_base_dir.expanduser() / name
+
+    def scales(self, names: list[str]) -> dict[str, Scale]:
+        scales = {}
+        if self.image_mean is not None and self.image_stddev:
+            scales = dict.fromkeys(names, Scale(mean=self.image_mean, stddev=self.image_stddev))
+        for entry in self.image_offset_scale_map:
+            try:
+                name, mean, stddev = entry.split(":")
+                scales[name] = Scale(mean=float(mean), stddev=float(stddev))
+            except ValueError:
+                raise UserError(
+                    f"--image_offset_scale_map: found {entry!r}; write name:128:33."
+                ) from None
+        if missing := [name for name in names if name not in scales]:
+            raise UserError(
+                f"Give --image_mean and --image_stddev, or --image_offset_scale_map for {missing}."
+            )
+        return scales
 
     def run(self, ranks: int) -> FfnRun:
         workers = ranks - self.ps_tasks
@@ -204,11 +223,7 @@ class TrainFlags(Flags):
         return _MODELS[name] | {key: value for key, value in given.items() if value is not None}
 
     def _loss(self) -> dict[str, Any]:
-        loss: dict[str, Any] = {
-            "name": self.loss_name,
-            "weight": self.l1lambda,
-            "alpha": self.alpha,
-        }
+        loss: dict[str, Any] = {"name": self.loss_name, "weight": self.l1lambda}
         if self.loss_name.startswith(("adversarial", "patchgan")):
             if not (given := self.adv_args):
                 example = '{"optimizer_name": "adam", "smooth_labels": true}'
@@ -221,11 +236,11 @@ class TrainFlags(Flags):
                 "optimizer": given.optimizer_name,
                 "label_mean": given.noisy_label_mean,
                 "label_stddev": given.noisy_label_stddev,
-                **given.model_dump(
-                    include={"smooth_labels", "learning_rate", "spectral_normalization"}
-                ),
+                "smooth_labels": given.smooth_labels,
+                "learning_rate": given.learning_rate,
+                "spectral_normalization": given.spectral_normalization,
             }
-        return loss | {"ot_iterations": self.ot_niters}
+        return loss | {"alpha": self.alpha, "ot_iterations": self.ot_niters}
 
     def _optimizer(self) -> dict[str, Any]:
         return {
@@ -244,42 +259,40 @@ class TrainFlags(Flags):
         scaling: str = self.lr_scaling or ("none" if self.ps_tasks else "linear")
         if self.scaling_rule is not None:
             scaling = _SCALING_RULES[self.scaling_rule]
-        decay: tuple[str, float, int | None] = ("none", 1, None)
-        if self.decay_learning_rate_fraction:
-            decay = "exponential", self.decay_learning_rate_fraction, self.decay_learning_rate_steps
-        if self.learning_rate_decay_factor or self.decay_steps:
-            if decay[0] != "none" or not (self.learning_rate_decay_factor and self.decay_steps):
+        schedule = {"scaling": scaling, "warmup": "from_base", "warmup_steps": self.warmup_steps}
+        fraction, factor = self.decay_learning_rate_fraction, self.learning_rate_decay_factor
+        steps = self.decay_steps
+        if factor or steps:
+            if fraction or not (factor and steps):
                 raise UserError(
                     "A staircase takes both --learning_rate_decay_factor and --decay_steps, and "
                     "no --decay_learning_rate_fraction."
                 )
-            decay = "staircase", self.learning_rate_decay_factor, self.decay_steps
-        return {
-            "scaling": scaling,
-            "warmup": "from_base",
-            "warmup_steps": self.warmup_steps,
-            **dict(zip(("decay", "decay_factor", "decay_steps"), decay, strict=True)),
-        }
+            decay = "staircase"
+        elif fraction:
+            decay, factor, steps = "exponential", fraction, self.decay_learning_rate_steps
+        else:
+            decay, factor = "none", 1
+        return schedule | {"decay": decay, "decay_factor": factor, "decay_steps": steps}
 
     def _backend(self) -> dict[str, Any]:
         threads = {"intra_threads": self.num_intra_threads, "inter_threads": self.num_inter_threads}
         plain = threads | {"xla": False}
         if not self.ps_tasks:
             return plain
-        return {
-            "name": "parameter_server",
-            "servers": self.ps_tasks,
-            "start_delay": self.replica_step_delay,
-            **plain,
-        }
+        servers = {"servers": self.ps_tasks, "start_delay": self.replica_step_delay}
+        return {"name": "parameter_server", **servers, **plain}
 
     def _records(self, several: bool) -> dict[str, Any]:
-        seconds = 0 if self.summary_every_steps else 60 if several else 120
-        kept = (0 if several else 5) if self.max_to_keep is None else self.max_to_keep
+        seconds, kept = (60.0, 0) if several else (120.0, 5)
+        if self.summary_rate_secs is not None:
+            seconds = self.summary_rate_secs
+        elif self.summary_every_steps:
+            seconds = 0
+        if self.max_to_keep is not None:
+            kept = self.max_to_keep
         return {
-            "summary_seconds": seconds
-            if self.summary_rate_secs is None
-            else self.summary_rate_secs,
+            "summary_seconds": seconds,
             "summary_steps": self.summary_every_steps,
             "checkpoint_seconds": self.save_model_secs,
             "keep_recent": kept or None,

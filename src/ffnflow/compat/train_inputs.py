@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,7 @@ from ffnflow.artifacts.checkpoints import Checkpoint, checkpoint_of
 from ffnflow.artifacts.documents import read_archive
 from ffnflow.artifacts.models import read_card, read_weights
 from ffnflow.compat.checkpoint import read_checkpoint
-from ffnflow.compat.flags import named_volumes
-from ffnflow.compat.train_flags import TrainFlags
+from ffnflow.compat.flags import Flags, named_volumes
 from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3, show
 from ffnflow.settings.volumes import Membrane, VolumeSource
@@ -23,53 +22,30 @@ from ffnflow.volumes.normalised import NormalisedVolume, Scale
 _NEEDED = ("data_volumes", "label_volumes")
 
 
-def match(flags: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """For each volume's name, its reference in each of these lists. Empty ones are left out."""
+def open_volumes(
+    flags: Flags, scales_of: Callable[[list[str]], Mapping[str, Scale]], with_membrane: bool = False
+) -> dict[str, NormalisedVolume]:
+    """Opens what --data_volumes, --label_volumes and any --weights_volumes list."""
+    texts = flags.model_dump(include={*_NEEDED, "weights_volumes"})
     lists = {
-        flag: named_volumes(flag, text) for flag, text in flags.items() if text or flag in _NEEDED
+        flag: named_volumes(flag, text) for flag, text in texts.items() if text or flag in _NEEDED
     }
-    (first, images), *others = lists.items()
-    for flag, named in others:
+    images = lists["data_volumes"]
+    for flag, named in lists.items():
         if named.keys() != images.keys():
-            raise UserError(f"--{first} names {list(images)}, but --{flag} {list(named)}.")
-    return {name: {flag: named[name] for flag, named in lists.items()} for name in images}
-
-
-def open_volumes(flags: TrainFlags) -> dict[str, NormalisedVolume]:
-    named = match(flags.model_dump(include=set(_NEEDED)))
-    scales, volumes = _scales(flags, list(named)), {}
-    for name, references in named.items():
-        image = references["data_volumes"]
+            raise UserError(f"--data_volumes names {list(images)}, but --{flag} {list(named)}.")
+    scales, channels, volumes = scales_of(list(images)), 2 if with_membrane else 1, {}
+    for name, image in images.items():
         # Unchecked, because the original tools allow any name.
         source = VolumeSource.model_construct(
             name=name,
-            image=f"{image}[0]" if flags.with_membrane else image,
-            labels=references["label_volumes"],
-            membrane=Membrane(path=f"{image}[1]") if flags.with_membrane else None,
+            image=f"{image}[0]" if with_membrane else image,
+            labels=lists["label_volumes"][name],
+            weights=lists.get("weights_volumes", {}).get(name),
+            membrane=Membrane(path=f"{image}[1]") if with_membrane else None,
         )
-        volumes[name] = NormalisedVolume(
-            source, [scales[name]] * (1 + flags.with_membrane), len(named)
-        )
+        volumes[name] = NormalisedVolume(source, [scales[name]] * channels, len(images))
     return volumes
-
-
-def _scales(flags: TrainFlags, names: list[str]) -> dict[str, Scale]:
-    scales = {}
-    if flags.image_mean is not None and flags.image_stddev:
-        scales = dict.fromkeys(names, Scale(mean=flags.image_mean, stddev=flags.image_stddev))
-    for entry in flags.image_offset_scale_map:
-        try:
-            name, mean, stddev = entry.split(":")
-            scales[name] = Scale(mean=float(mean), stddev=float(stddev))
-        except ValueError:
-            raise UserError(
-                f"--image_offset_scale_map: found {entry!r}; write name:128:33."
-            ) from None
-    if missing := [name for name in names if name not in scales]:
-        raise UserError(
-            f"Give --image_mean and --image_stddev, or --image_offset_scale_map for {missing}."
-        )
-    return scales
 
 
 def survey_coordinates(

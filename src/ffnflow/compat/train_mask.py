@@ -25,7 +25,6 @@ from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.mask_networks import CLASSIFIERS
 from ffnflow.settings.unets import PRESETS
-from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tasks.lookup import task_of
 from ffnflow.training.examples import Examples
 from ffnflow.training.records import ShardedRecords
@@ -72,7 +71,8 @@ class MaskFlags(Flags):
 
     def run(self, ranks: int) -> MaskRun:
         name, arguments = self.model_name.rsplit(".", 1)[-1], self.model_args
-        if name not in (known := [*PRESETS, *CLASSIFIERS]):
+        known = [*PRESETS, *CLASSIFIERS]
+        if name not in known:
             raise UserError(f"--model_name: unknown model {name!r}. {suggest(name, known)}")
         model = arguments.model_dump(exclude={"fov_size"}, exclude_none=True)
         settings = {
@@ -102,7 +102,9 @@ class MaskFlags(Flags):
 
 def main(arguments: Sequence[str], machine: Machine) -> None:
     flags, comm = MaskFlags.parse("train_mask", arguments), machine.comm
-    run, volumes, folder = flags.run(comm.size), _open_volumes(flags), flags.train_dir.expanduser()
+    run, folder = flags.run(comm.size), flags.train_dir.expanduser()
+    scale = Scale(mean=flags.image_mean, stddev=flags.image_stddev)
+    volumes = train_inputs.open_volumes(flags, lambda names: dict.fromkeys(names, scale))
     if found := list(problems(run, {name: one.voxel_size for name, one in volumes.items()})):
         raise UserError(f"{_FAULT}: " + "\n  ".join(found))
     team = form_team(comm, 0)
@@ -120,38 +122,19 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
         )
         step = session.train(examples, machine.stop_request.is_set).now.step
         if comm.rank == 0:
-            scale = Normalisation(
-                mean=flags.image_mean, stddev=flags.image_stddev, per_volume=False
-            )
-            card = task_of(run).card(next(iter(volumes.values())).voxel_size, scale, step)
+            fixed = Normalisation(mean=scale.mean, stddev=scale.stddev, per_volume=False)
+            card = task_of(run).card(next(iter(volumes.values())).voxel_size, fixed, step)
             state = below("learner", Checkpoints(folder).read(step)[1])
             save_model(folder / "model", card, model_weights(state))
             log.info(f"Saved {folder / 'model'}, for `ffnflow predict`.")
 
 
-def _open_volumes(flags: MaskFlags) -> dict[str, NormalisedVolume]:
-    given = flags.model_dump(include={"data_volumes", "label_volumes", "weights_volumes"})
-    scale, named = (
-        Scale(mean=flags.image_mean, stddev=flags.image_stddev),
-        train_inputs.match(given),
-    )
-    volumes = {}
-    for name, references in named.items():
-        source = VolumeSource.model_construct(  # unchecked: the original tools allow any name
-            name=name,
-            image=references["data_volumes"],
-            labels=references["label_volumes"],
-            weights=references.get("weights_volumes"),
-        )
-        volumes[name] = NormalisedVolume(source, [scale], len(named))
-    return volumes
-
-
 def _check_truth(volumes: Mapping[str, NormalisedVolume], classes: int) -> None:
-    """Reading refuses wrong labels and weights. Let that happen now, and not hours in."""
+    """Read all labels and weights, so that wrong ones are refused now and not hours in."""
     counts = []
     for volume in volumes.values():
         for box in volume.label_box.blocks(BLOCK):
-            counts.append(count_classes(labels := read_classes(volume, box, classes))[:classes])
+            labels = read_classes(volume, box, classes)
+            counts.append(count_classes(labels)[:classes])
             volume.weights(box, labels < classes)
     warn_of_absent_classes(counts)

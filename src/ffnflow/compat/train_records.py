@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from ffnflow.compat.train_flags import TrainFlags
 from ffnflow.metrics.counts import Counts
 from ffnflow.training.hooks.base import View
 from ffnflow.training.hooks.table import TableHook
@@ -36,24 +37,21 @@ class LearningCurve(TableHook):
 
     def __call__(self, view: View) -> None:
         precision, recall, accuracy = ratios(view.counts, 1e-4)
-        _append(
-            self.path, f"step_{view.step}_precision_{precision}_recall_{recall}_accuracy_{accuracy}"
-        )
+        line = f"step_{view.step}_precision_{precision}_recall_{recall}_accuracy_{accuracy}"
+        _append(self.path, line)
 
     def _step_of(self, line: str) -> int:
-        return int(match[1]) if (match := re.match(r"step_(\d+)_", line)) else 0
+        match = re.match(r"step_(\d+)_", line)
+        return int(match[1]) if match else 0
 
 
 def append_evaluation(folder: Path, step: int, counts: Counts) -> None:
     precision, recall, accuracy = ratios(counts, 1e-6)
-    scores = (
-        f"prec: {precision}, recll: {recall}, acc: {accuracy}"  # recll is the original's spelling
-    )
+    scores = f"prec: {precision}, recll: {recall}, acc: {accuracy}"  # the original's spelling
     _append(folder / "eval.txt", f"Step: {step}, {scores}, #patches: {counts['patches']}")
 
 
-def append_timing(path: Path, max_steps: int, batch_size: int, ranks: int, totals: Counts) -> None:
+def append_timing(flags: TrainFlags, ranks: int, totals: Counts) -> None:
     threads = tf.config.threading.get_intra_op_parallelism_threads()
-    _append(
-        path, ",".join(map(str, (max_steps, batch_size, ranks, threads, *step_seconds(totals))))
-    )
+    row = flags.max_steps, flags.batch_size, ranks, threads, *step_seconds(totals)
+    _append(flags.timelog, ",".join(map(str, row)))

@@ -15,7 +15,8 @@ from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.stages import MOST_PICTURES
 from ffnflow.training import loop
 from ffnflow.training.examples import Examples, Slots
-from ffnflow.training.trainable import Finished, Trainable
+from ffnflow.training.streams import Finished
+from ffnflow.training.trainable import Trainable
 
 
 def score_examples(trainable: Trainable, examples: Examples, batch_size: int) -> list[Finished]:

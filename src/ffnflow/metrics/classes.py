@@ -11,7 +11,7 @@ _CELL = "confusion_"
 
 
 def count_confusion(truth: np.ndarray, predicted: np.ndarray, known: np.ndarray) -> Counts:
-    """Both are uint8. Cells that stay 0 are left out."""
+    """The confusion matrix of two uint8 arrays. Cells that stay 0 are left out."""
     pairs = np.bincount(truth[known].astype(np.intp) << 8 | predicted[known])
     return Counts({f"{_CELL}{i >> 8}_{i & 255}": int(pairs[i]) for i in np.flatnonzero(pairs)})
 
@@ -30,7 +30,7 @@ def confusion_matrix(counts: Mapping[str, float], classes: int) -> np.ndarray:
 
 
 def class_scores(counts: Counts, classes: int) -> dict[str, float]:
-    """The means leave out class 0, and classes that are not in the truth."""
+    """Each class's scores, and their means without class 0 and those not in the truth."""
     matrix = confusion_matrix(counts, classes)
     true, predicted, total = matrix.sum(axis=1).tolist(), matrix.sum(axis=0).tolist(), matrix.sum()
     each = {}

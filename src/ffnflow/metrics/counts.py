@@ -17,5 +17,5 @@ class Counts(dict[str, float]):
 
 
 def ratio(part: float, whole: float) -> float:
-    """0 where nothing was counted, as before a young network predicts anything."""
+    """part / whole, or 0 where nothing was counted, as before a network predicts anything."""
     return part / whole if whole else 0.0

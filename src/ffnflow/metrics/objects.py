@@ -19,7 +19,7 @@ _MOST_POINTS = 20_000
 
 
 def count_by_size(table: Overlaps) -> Counts:
-    """An object is found if one segment overlaps it with an IoU above 0.5."""
+    """Count objects by size. One is found if a segment has an IoU above 0.5 with it."""
     _, of_object = np.unique(table.truth, return_inverse=True)
     _, of_segment = np.unique(table.segment, return_inverse=True)
     sizes, has_segment = np.bincount(of_object, table.voxels), table.segment != 0
@@ -42,12 +42,12 @@ def recall_by_size(counts: Counts) -> list[dict[str, float]]:
     return [
         {
             "least_voxels": bound,
-            "objects": objects,
-            "recall": counts[f"found_{bound}"] / objects,
+            "objects": counts[f"objects_{bound}"],
+            "recall": counts[f"found_{bound}"] / counts[f"objects_{bound}"],
             "unsegmented": 1 - counts[f"segmented_{bound}"] / counts[f"voxels_{bound}"],
         }
         for bound in _SIZE_BOUNDS
-        if (objects := counts[f"objects_{bound}"])
+        if counts[f"objects_{bound}"]
     ]
 
 

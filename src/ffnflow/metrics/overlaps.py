@@ -24,7 +24,7 @@ class Overlaps:
 
     @staticmethod
     def total(tables: Iterable["Overlaps"]) -> "Overlaps":
-        """Memory follows the result. Tables wait until they match its size, which saves sorting."""
+        """Pool the tables. They wait until they match the result's size, which saves sorting."""
         held = [Overlaps.of(np.zeros(0), np.zeros(0))]
         for table in tables:
             held.append(table)
@@ -76,7 +76,7 @@ def _sizes(ids: np.ndarray, voxels: np.ndarray) -> np.ndarray:
 
 
 def segmentation_scores(counts: Counts) -> dict[str, float]:
-    """VOI is in bits. The baseline makes one segment of each volume."""
+    """VOI in bits, Rand error and coverage. The baseline makes one segment of each volume."""
 
     def entropy(given: str, finer: str) -> float:
         return max(ratio(counts[f"{given}_bits"] - counts[f"{finer}_bits"], counts["voxels"]), 0.0)

@@ -15,7 +15,7 @@ def logit(probability: float) -> np.float32:
 
 
 def count_patch(logits: np.ndarray, inside: np.ndarray, known: np.ndarray) -> Counts:
-    """`inside` is the true object. Voxels that are not `known` count nowhere."""
+    """Compare a canvas with the true object, `inside`. Voxels not `known` count nowhere."""
     masked = known.size - _count(known)
     if masked:
         logits, inside = logits[known], inside[known]

@@ -41,7 +41,7 @@ def skeletonise(labels: np.ndarray, voxel_size: VoxelSize) -> Skeletons:
 
 
 def count_edges(skeletons: Skeletons, segments: np.ndarray, voxel_size: VoxelSize) -> Counts:
-    """`segments` has each node's, and 0 for none. The counts can be added over volumes."""
+    """Count edges by kind, given each node's segment or 0. Counts can be added over volumes."""
     ids, segment = np.unique(segments, return_inverse=True)
     touches, run = np.unique(skeletons.owners * len(ids) + segment, return_inverse=True)
     merges = (np.bincount(touches % len(ids), minlength=len(ids)) > 1) & (ids != 0)

@@ -12,7 +12,7 @@ _PATIENCE = 0.002  # seconds; a thread that is busy with other work must not hol
 
 
 class Batched:
-    """Every batch is filled up to `size`, so that a result never depends on the other callers."""
+    """Calls `function` on batches, each filled up to `size` so that no caller affects another."""
 
     def __init__(self, function: Callable[..., np.ndarray], size: int) -> None:
         self._function, self._size = function, size
@@ -20,7 +20,8 @@ class Batched:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
-        self._calls.put((result := Future[np.ndarray](), arrays))
+        result: Future[np.ndarray] = Future()
+        self._calls.put((result, arrays))
         return result.result()
 
     def _serve(self) -> None:

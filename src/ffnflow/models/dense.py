@@ -9,11 +9,10 @@ import tensorflow as tf
 from ffnflow.artifacts.documents import Arrays
 from ffnflow.geometry import Window
 from ffnflow.models import weights
-from ffnflow.models.classifiers import classify_patch
 from ffnflow.models.custom import call_network
-from ffnflow.models.unet import UNetBuilder, crop
+from ffnflow.models.unet import Tensor, UNetBuilder, crop
 from ffnflow.settings.dense import AnyUNet, CustomDenseNetwork, DenseNetwork
-from ffnflow.settings.mask_networks import PatchClassifier
+from ffnflow.settings.mask_networks import CLASSIFIERS, PatchClassifier
 
 
 def build_networks(settings: DenseNetwork, window: Window) -> tuple[keras.Model, keras.Model]:
@@ -28,13 +27,30 @@ def build_networks(settings: DenseNetwork, window: Window) -> tuple[keras.Model,
         return sized(settings.training_window), sized(window)
     image = keras.Input((*window.input, 1), name="image")
     if isinstance(settings, PatchClassifier):
-        output = classify_patch(settings, image)
+        output = _classify_patch(settings, image)
     else:
         assert isinstance(settings, CustomDenseNetwork)
         shape = (*window.output, settings.outputs)
         output = call_network(settings.network, [image], settings.arguments, shape, "label_size")
     network = keras.Model(image, output)
     return network, network
+
+
+def _classify_patch(settings: PatchClassifier, x: Tensor) -> Tensor:
+    """One verdict for the whole patch, repeated at every voxel of the output."""
+    widths = CLASSIFIERS[settings.network]
+    activation = settings.activation.replace("none", "linear")
+    small = [3 if size > 1 else 1 for size in x.shape[1:4]]  # a 2-D patch stays 2-D
+    pool = [2 if size > 1 else 1 for size in x.shape[1:4]]
+    for number, width in enumerate(widths):
+        kernel = small if number < 3 else [1, 1, 1]
+        if number == len(widths) - 1:
+            kernel = x.shape[1:4]
+        x = keras.layers.Conv3D(width, kernel, activation=activation, name=f"conv{number}")(x)
+        if number < 3:
+            x = keras.layers.MaxPool3D(pool)(x)
+    x = keras.layers.Conv3D(settings.num_classes, 1, kernel_initializer="zeros", name="head")(x)
+    return keras.layers.UpSampling3D(settings.training_window.output)(x)
 
 
 def saved_network(

@@ -16,13 +16,12 @@ EMBEDDING = "embedding"  # the name of the layer that ends an encoder
 def crop(x: Tensor, size: Vec3) -> Tensor:
     """Keep the middle. Of an odd surplus, the far side loses more."""
     surplus = [have - want for have, want in zip(x.shape[1:4], size, strict=True)]
-    return (
-        keras.layers.Cropping3D([(n // 2, n - n // 2) for n in surplus])(x) if any(surplus) else x
-    )
+    sides = [(n // 2, n - n // 2) for n in surplus]
+    return keras.layers.Cropping3D(sides)(x) if any(surplus) else x
 
 
 class UNetBuilder:
-    """Every call shares its weights with the calls before, whatever the input's size.
+    """Applies a U-Net. Every call shares its weights with those before, at any size.
 
     Layer names are keys in checkpoints and saved models, and must not change.
     """
@@ -52,9 +51,8 @@ class UNetBuilder:
         if layout.narrow:
             x = self._stack(x, "narrow", (layout.narrow,), layout.kernels[0])
         # From zeros, every weight would take the commoner class's sign and never find the other.
-        x = self._convolve(
-            x, "head", self._outputs, layout.head, kernel_initializer="glorot_uniform"
-        )
+        start = "glorot_uniform"
+        x = self._convolve(x, "head", self._outputs, layout.head, kernel_initializer=start)
         return keras.ops.mean(x, axis=1, keepdims=True) if layout.averages_z == "output" else x
 
     def _layer(self, name: str, kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -84,9 +84,8 @@ class WinogradNetwork:
 
     def _start_backwards(self, state: Array, of_canvas: Array, total: Arrays) -> None:
         total["conv_lom/bias"] += of_canvas.sum()
-        total["conv_lom/kernel"][0, 0, 0, :, 0] += np.tensordot(
-            of_canvas, self._activated(state), 3
-        )
+        of_head = np.tensordot(of_canvas, self._activated(state), 3)
+        total["conv_lom/kernel"][0, 0, 0, :, 0] += of_head
         head, of_state = self._weights["conv_lom/kernel"].ravel(), self._state[self._inside]
         np.multiply(of_canvas[..., None], head, out=of_state)
         of_state *= np.maximum(state[self._inside] > 0, np.float32(self._slope))

@@ -33,7 +33,7 @@ class WinogradOperation:
 
     @staticmethod
     def if_faster(network: keras.Model, model: AnyNetwork, geometry: FfnGeometry) -> Any:
-        """Otherwise the network itself."""
+        """The operation where it is faster, and otherwise the network itself."""
         twin = winograd_if_faster(model, geometry, weights.values(network.weights))
         return WinogradOperation(network, twin) if twin else network
 

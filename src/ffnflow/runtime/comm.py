@@ -142,8 +142,11 @@ class MpiComm(Comm):
 
 
 def _unlink_shared_memory() -> None:
-    """MPICH names it after the SLURM job and step, and removes it only at a clean end. After a
-    kill and a requeue, MPI would crash on what was left. Ranks that have mapped it keep it."""
+    """Remove the files of MPICH's shared memory. Ranks that have mapped it keep it.
+
+    MPICH names them after the SLURM job and step, and removes them only at a clean end. After a
+    kill and a requeue, MPI would crash on what was left.
+    """
     mapped = Path("/proc/self/maps").read_bytes() if sys.platform == "linux" else b""
     for name in re.findall(rb"/dev/shm/mpich_shm_\w+$", mapped, re.MULTILINE):
         Path(name.decode()).unlink(missing_ok=True)  # the machine's other ranks do the same

@@ -36,4 +36,4 @@ def form_team(world: Comm, servers: int) -> Team:
     if not servers:
         return Team(world, world)
     ranks = choose_servers(world.allgather(socket.gethostname()), servers)
-    return Team(world, world.split(world.rank in ranks), ranks)
+    return Team(world, world.split(1 if world.rank in ranks else 0), ranks)

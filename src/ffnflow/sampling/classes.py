@@ -19,7 +19,8 @@ def read_classes(volume: LabelledVolume, box: Box, classes: int) -> np.ndarray:
     """uint8, with NEVER where the truth is unknown."""
     labels = volume.labels(box)
     known = volume.known(box, labels)
-    if (wrong := known & ((labels < 0) | (labels >= classes))).any():
+    wrong = known & ((labels < 0) | (labels >= classes))
+    if wrong.any():
         at = np.unravel_index(wrong.argmax(), wrong.shape)
         raise UserError(
             f"{volume.source.labels} holds the label {labels[at]} at z,y,x "
@@ -31,7 +32,7 @@ def read_classes(volume: LabelledVolume, box: Box, classes: int) -> np.ndarray:
 
 
 def count_classes(classes: np.ndarray) -> np.ndarray:
-    """(256,). Section by section, because bincount copies its input to int64."""
+    """The voxels of all 256 classes. By section, because bincount copies its input to int64."""
     return sum((np.bincount(s.ravel(), minlength=256) for s in classes), np.zeros(256, np.int64))
 
 

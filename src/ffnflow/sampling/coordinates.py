@@ -61,7 +61,7 @@ class Census:
         counts[:, NEVER] = 0
         if not include_background:
             counts[:, BACKGROUND] = 0
-        self._pools = np.array([index * apart for index, _ in self._blocks], int)
+        self._pools = np.array([index if apart else 0 for index, _ in self._blocks], int)
         self._first_numbers, sizes = np.empty_like(counts), []
         for pool in range(len(sources) if apart else 1):
             pooled = counts[self._pools == pool]
@@ -123,10 +123,9 @@ class Census:
         for c, members in enumerate(np.split(places, ends[:-1]), base):
             if len(members) and quotas[c]:
                 numbers = np.arange(len(members)) + self._first_numbers[block, c - base]
-                permute(numbers, self.sizes[c], keys[c])
-                draws, repeated = _repeat(
-                    numbers, self.sizes[c], quotas[c], members, corner, strides
-                )
+                size = self.sizes[c]
+                permute(numbers, size, keys[c])
+                draws, repeated = _repeat(numbers, size, quotas[c], members, corner, strides)
                 draws += first_draws[c]
                 permute(draws, total, keys[-1])
                 positions.append(draws)

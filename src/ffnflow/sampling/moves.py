@@ -39,7 +39,10 @@ def best_of_faces(canvas: np.ndarray, center: Vec3, deltas: Vec3, threshold: flo
 
 
 class Walk:
-    """`offset` is where the next pass goes. The two lists are a walk's whole state."""
+    """The `fixed` policy: a given list of offsets, less those that the object has not reached.
+
+    `offset` is where the next pass goes. The two lists are a walk's whole state.
+    """
 
     def __init__(
         self,
@@ -63,16 +66,6 @@ class Walk:
         while self.waiting and not self._allows(self.offset, canvas[add(center, self.offset)]):
             self.waiting.popleft()
         return bool(self.waiting)
-
-    def _discover(self, canvas: np.ndarray, center: Vec3) -> list[Vec3]:
-        raise NotImplementedError
-
-    def _allows(self, offset: Vec3, logit: float) -> bool:
-        raise NotImplementedError
-
-
-class GridWalk(Walk):
-    """The `fixed` policy: a given list of offsets, less those that the object has not reached."""
 
     def _discover(self, canvas: np.ndarray, center: Vec3) -> list[Vec3]:
         return []

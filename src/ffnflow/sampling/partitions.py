@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 from ffnflow.artifacts.partitions import BLOCK, NEVER
-from ffnflow.geometry import Box, Vec3
+from ffnflow.geometry import Box, Vec3, negate
 from ffnflow.settings.stages import Sphere
 
 log = logging.getLogger(__name__)
@@ -79,9 +79,7 @@ class Partitioner:
         for sphere in self.spheres:
             reach = 2 * int(sphere.radius) + 1
             near = Box.around(sphere.center, (reach, reach, reach)) & box
-            z, y, x = (
-                axis - c for axis, c in zip(np.ogrid[near.slices], sphere.center, strict=True)
-            )
+            z, y, x = np.ogrid[near.shift(negate(sphere.center)).slices]
             classes[near.slices_in(box)][z**2 + y**2 + x**2 <= sphere.radius**2] = NEVER
         return classes
 
@@ -157,12 +155,8 @@ def _classify_object(
 
     entered, left, section, lines = 0, 0, -1, 0
     for i in range(len(runs)):
-        z, y, first, stop = (
-            runs[i, 0],
-            runs[i, 1],
-            max(runs[i, 2], rx),
-            min(runs[i, 3], rx + length),
-        )
+        z, y = runs[i, 0], runs[i, 1]
+        first, stop = max(runs[i, 2], rx), min(runs[i, 3], rx + length)
         if not (0 <= z - rz < depth and 0 <= y - ry < height and first < stop):
             continue
         if z != section:

@@ -31,7 +31,7 @@ def segments_of(count: int, merges: Merges, threshold: float) -> np.ndarray:
 
 
 def contacts(fragments: np.ndarray, nearest: np.ndarray, offsets: Sequence[Vec3]) -> Edges:
-    """`nearest` is (z, y, x, offsets). Fragment 0 touches nothing."""
+    """The edges between touching fragments, other than 0. `nearest` is (z, y, x, offsets)."""
     whole, found = Box.of_shape(fragments.shape), []
     for channel, offset in enumerate(offsets):
         box = whole & whole.shift(negate(offset))
@@ -54,7 +54,7 @@ def pooled(a: np.ndarray, b: np.ndarray, values: np.ndarray, places: np.ndarray)
 
 
 def merge_by_score(edges: Edges) -> Merges:
-    """Each pair was judged on its own, so each one above a threshold merges. 0 never does."""
+    """The pairs by falling score, without those of 0. Each was judged on its own."""
     scores = edges.sums / edges.counts
     order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
     return edges.ends[order], scores[order]

@@ -20,7 +20,7 @@ def fill(segments: np.ndarray, voxel_size: VoxelSize) -> tuple[np.ndarray, np.nd
 
 
 class NearestSegment:
-    """For a volume that is read block by block."""
+    """Finds the segment nearest to given voxels, in a volume that is read block by block."""
 
     def __init__(self, read: Reader, bounds: Box, block: Vec3, voxel_size: VoxelSize) -> None:
         self._read, self._blocks, self._size = read, list(bounds.blocks(block)), voxel_size
@@ -36,13 +36,14 @@ class NearestSegment:
             if gaps[block] >= best.max():
                 break
             each = self._gaps(self._firsts[block], self._lasts[block], points, points)
-            if len(open_ := np.flatnonzero(each < best)) and (surface := self._surface(block)):
-                distances, which = surface[0].query(points[open_] * self._size)
-                closer = distances < best[open_]
-                best[open_[closer]], ids[open_[closer]] = (
-                    distances[closer],
-                    surface[1][which[closer]],
-                )
+            unsure = np.flatnonzero(each < best)
+            surface = self._surface(block) if len(unsure) else None
+            if surface:
+                tree, labels = surface
+                distances, which = tree.query(points[unsure] * self._size)
+                closer = distances < best[unsure]
+                best[unsure[closer]] = distances[closer]
+                ids[unsure[closer]] = labels[which[closer]]
         return ids
 
     def _gaps(
@@ -52,8 +53,9 @@ class NearestSegment:
         return np.linalg.norm(np.maximum(first - high, low - last).clip(0) * self._size, axis=-1)
 
     def _find_surface(self, block: int) -> tuple[spatial.KDTree, np.ndarray] | None:
-        """Only a voxel beside a 0, or on the block's face, can be the nearest to anything."""
-        labels = self._read(box := self._blocks[block])
+        """A tree of the voxels beside a 0 or on the block's face, and their ids."""
+        box = self._blocks[block]
+        labels = self._read(box)
         surface = (labels != 0) & ~ndimage.binary_erosion(labels != 0)
         if not surface.any():
             return None

@@ -75,7 +75,7 @@ class Flood:
         return not dropped
 
     def grow(self, seed: Vec3, owners: np.ndarray, bounds: Box) -> Growth:
-        """The FOV stays inside `bounds`, and its centre on free voxels."""
+        """Grow one object. The FOV stays inside `bounds`, and its centre on free voxels."""
         geometry, canvas = self.geometry, self._canvas
         centers, queue = bounds.shrink(half(geometry.fov)), deque([seed])
         visited: dict[Vec3, Vec3] = {}  # a position for each cell
@@ -100,7 +100,7 @@ class Flood:
         return Growth(box, mask & (owners[box.slices] == 0), keeps_seed, len(visited), deleted)
 
     def _moves(self, here: Vec3, owners: np.ndarray) -> list[Vec3]:
-        """A blocked voxel must not win its face, or objects would end short of the border."""
+        """Each face's best voxel. A blocked one never wins, or objects would end too soon."""
         deltas = self.geometry.deltas
         box = Box.around(here, (1, 1, 1)).grow(deltas)
         usable = np.where(owners[box.slices] == BLOCKED, -np.inf, self._canvas[box.slices])

@@ -24,7 +24,7 @@ def fragments_of(
     settings: AgglomerationSettings,
     voxel_size: VoxelSize,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From the channels that the method needs. Also returns the nearest affinities."""
+    """The fragments and the nearest affinities, from the channels that the method needs."""
     nearest, seeds = affinities, None
     if settings.method == "mutex":
         nearest = affinities[..., model.shortest]

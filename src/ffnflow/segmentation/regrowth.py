@@ -7,7 +7,7 @@ import numpy as np
 
 from ffnflow.geometry import Box, Vec3, VoxelSize, add, half, negate, vec3
 from ffnflow.segmentation.filling import fill
-from ffnflow.segmentation.flooding import Flood, Growth
+from ffnflow.segmentation.flooding import Flood
 
 
 def closest_approaches(
@@ -47,11 +47,13 @@ def agreement(
     saved, masks, is_steady, passes = local.copy(), [], False, 0
     local[parts[0] | parts[1]] = 0
     for part in parts:
-        if (seed := _deepest(part, flood.geometry.fov, voxel_size)) is None:
+        seed = _deepest(part, flood.geometry.fov, voxel_size)
+        if seed is None:
             break
         growth = flood.grow(add(seed, box.start), owners, box)
         passes += growth.passes
-        mask = _placed(growth, box)
+        mask = np.zeros(box.shape, bool)
+        mask[growth.box.slices_in(box)] = growth.mask
         if any(mask[one].sum() <= settings.min_recovered * one.sum() for one in parts):
             break
         masks.append(mask)
@@ -63,15 +65,9 @@ def agreement(
 
 
 def _deepest(part: np.ndarray, fov: Vec3, voxel_size: VoxelSize) -> Vec3 | None:
-    """Among the voxels at which the FOV fits."""
+    """The voxel farthest from the part's surface, among those at which the FOV fits."""
     centers = Box.of_shape(part.shape).shrink(half(fov))
     if not part[centers.slices].any():
         return None
     depth = edt.edt(part, anisotropy=voxel_size)[centers.slices]
     return add(vec3(map(int, np.unravel_index(depth.argmax(), depth.shape))), centers.start)
-
-
-def _placed(growth: Growth, box: Box) -> np.ndarray:
-    mask = np.zeros(box.shape, bool)
-    mask[growth.box.slices_in(box)] = growth.mask
-    return mask

@@ -14,11 +14,10 @@ _MIN_DISTANCE = 3
 def find_seeds(image: np.ndarray, voxel_size: VoxelSize, per_section: bool) -> np.ndarray:
     """(n, 3), in ascending z,y,x order."""
     if per_section:
-        found = [
-            np.insert(_peaks(section, voxel_size[1:]), 0, z, axis=1)
-            for z, section in enumerate(image)
-        ]
-    seeds = np.concatenate(found) if per_section else _peaks(image, voxel_size)
+        found = (_peaks(section, voxel_size[1:]) for section in image)
+        seeds = np.concatenate([np.insert(yx, 0, z, axis=1) for z, yx in enumerate(found)])
+    else:
+        seeds = _peaks(image, voxel_size)
     return seeds[np.lexsort(seeds.T[::-1])]
 
 

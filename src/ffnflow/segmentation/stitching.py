@@ -45,20 +45,21 @@ def cut_watershed(
 
 
 def _cut(fragments: np.ndarray, core: Box) -> tuple[Arrays, np.ndarray]:
-    """Also returns each old id's new one, which is 0 for those outside the core."""
+    """The core and its faces, renumbered; and each old id's new one, or 0 outside the core."""
     ids = np.setdiff1d(fastremap.unique(fragments[core.slices]), [0]).astype(int)
     new_ids = np.zeros(int(fragments.max()) + 1, np.min_scalar_type(len(ids)))
     new_ids[ids] = np.arange(1, len(ids) + 1)
     piece = {"fragments": new_ids[fragments[core.slices]], "graph/count": np.array(len(ids))}
     for axis in range(3):
         for side in ("near", "far"):
-            if Box.of_shape(fragments.shape).covers(face := _face(core, axis, side == "far")):
+            face = _face(core, axis, far=side == "far")
+            if Box.of_shape(fragments.shape).covers(face):
                 piece[f"{side}{axis}/ids"] = new_ids[fragments[face.slices]]
     return piece, new_ids
 
 
 def _face(core: Box, axis: int, far: bool) -> Box:
-    """One layer on each side of it."""
+    """The two layers of voxels that meet at a face of the core."""
     start, stop, plane = list(core.start), list(core.stop), (core.stop if far else core.start)[axis]
     start[axis], stop[axis] = plane - 1, plane + 1
     return Box(vec3(start), vec3(stop))
@@ -111,9 +112,8 @@ def _across(
 ) -> Edges:
     """The edges between two blocks, given each one's view of their face."""
     alike = _alike(first, second)
-    edges = pooled(
-        first[alike], second[alike], np.full(alike.sum(), _SEAM_SCORE), np.argwhere(alike)
-    )
+    scores = np.full(alike.sum(), _SEAM_SCORE)
+    edges = pooled(first[alike], second[alike], scores, np.argwhere(alike))
     if affinities is None:
         return edges
     a, b = first.take([0], axis), second.take([1], axis)
@@ -125,9 +125,8 @@ def _across(
 
 def _alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The voxels whose cross-sections match. A fragment may cross the face in several places."""
-    a, b = (
-        label(view.astype(np.int64), connectivity=1).astype(np.int64) for view in (first, second)
-    )
+    a = label(first.astype(np.int64), connectivity=1).astype(np.int64)
+    b = label(second.astype(np.int64), connectivity=1).astype(np.int64)
     _, pair, counts = np.unique(a << 32 | b, return_inverse=True, return_counts=True)
     shared = counts[pair].reshape(a.shape)
     either = np.bincount(a.ravel())[a] + np.bincount(b.ravel())[b] - shared

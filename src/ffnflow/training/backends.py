@@ -40,7 +40,7 @@ class Backend:
         return self.any(flags)
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
-        """A decision taken by one rank alone would deadlock the next collective."""
+        """Each flag, true if any rank has set it. A rank that decided alone would deadlock."""
         return (self.comm.sum(np.array(flags, np.int32)) > 0).tolist()
 
     def sum(self, counts: Counts) -> Counts:
@@ -54,10 +54,11 @@ class Backend:
         pass
 
     def _averaged_state(self, takes_part: bool) -> Arrays:
-        """Batch-norm statistics drift apart between workers."""
+        """The state, with batch norm's statistics averaged over the workers that take part."""
         state, workers = self.learner.state(), self.comm.combine(int(takes_part), operator.add)
         for name in self.learner.statistics():
-            state[name] = self.comm.sum(np.array(state[name] * takes_part)) / workers
+            own = state[name] if takes_part else np.zeros_like(state[name])
+            state[name] = self.comm.sum(own) / workers
         return state
 
     def _average(self, gradient: tf.Tensor) -> tf.Tensor:

@@ -70,7 +70,7 @@ class Prefetcher(Generic[T]):
         self._ahead: dict[int, Future[T]] = {}
 
     def take_all(self, indices: Iterable[int]) -> list[T]:
-        """Those before the end. An error in a thread is raised here."""
+        """The examples of those indices that lie before the end. A thread's error is raised."""
         wanted = [index for index in indices if index < self._end]
         for turn in range(self._depth + 1):
             for index in (first + turn * self._stride for first in wanted):

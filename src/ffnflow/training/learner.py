@@ -83,7 +83,7 @@ class _PartLearner:
 
     def _clipped_shares(self, gradient: tf.Tensor, count: int) -> tuple[tf.Tensor, list[tf.Tensor]]:
         gradients = split(gradient, self.variables)
-        clipped = gradients and clip(gradients, self.part.optimizer)
+        clipped = clip(gradients, self.part.optimizer) if gradients else []
         shares = [flatten(clipped[share::count]) for share in range(count)]
         return tf.reduce_all(tf.math.is_finite(gradient)), shares
 
@@ -94,44 +94,35 @@ class _PartLearner:
 
     def _extras(self) -> dict[str, Any]:
         """What a checkpoint holds beside the weights."""
-        network = self.part.network
-        kept = {weight.path for weight in network.weights}
-        return {
-            **{f"average/{path}": average for path, average in self.averages.items()},
-            **{f"optimizer/{slot.name}": slot for slot in self.optimizer.variables},
-            # Dropout's generators are told apart by their order, as their names are not unique.
-            **{
-                f"random/{i}": v
-                for i, v in enumerate(v for v in network.variables if v.path not in kept)
-            },
-        }
+        extras = {f"average/{path}": average for path, average in self.averages.items()}
+        extras |= {f"optimizer/{slot.name}": slot for slot in self.optimizer.variables}
+        if self._is_server:  # dropout runs on the workers
+            return extras
+        # Dropout's generators are told apart by their order, as their names are not unique.
+        kept = {weight.path for weight in self.part.network.weights}
+        generators = [one for one in self.part.network.variables if one.path not in kept]
+        return extras | {f"random/{i}": generator for i, generator in enumerate(generators)}
 
     def state(self) -> Arrays:
         held = self.variables if self._is_server else self.part.network.weights
         extras = {name: np.array(value.numpy()) for name, value in self._extras().items()}
-        if self._is_server:  # dropout runs on the workers
-            extras = {
-                name: value for name, value in extras.items() if not name.startswith("random/")
-            }
         return prefixed("weights", weights.values(held)) | extras
 
     def restore(self, state: Arrays, source: object) -> None:
-        """A saved model brings weights alone. What it lacks starts afresh."""
+        """Load the weights, and whatever else `state` has. A saved model has weights alone."""
         weights.assign(self.part.network.weights, below("weights", state), source)
         for variable, average in zip(self.variables, self.averages.values(), strict=False):
             average.assign(variable.value)
         extras = self._extras()
         for name in extras.keys() & state.keys():
             extras[name].assign(state[name])
-        if (
-            below("optimizer", state)
-            and below("optimizer", extras).keys() - below("optimizer", state).keys()
-        ):
+        saved = below("optimizer", state)
+        if saved and below("optimizer", extras).keys() - saved.keys():
             log.warning(f"{source} was trained with another optimiser. This one starts afresh.")
 
 
 class Learner:
-    """On a parameter server, `share` picks the variables that it keeps."""
+    """Updates each part. On a parameter server, `share` picks the variables that it keeps."""
 
     def __init__(
         self, parts: Mapping[str, Part], schedule: Schedule, share: slice | None = None

@@ -1,6 +1,5 @@
 """The one loop: next batch → gradients → apply → feed the outputs back → hooks."""
 
-import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -12,18 +11,39 @@ from ffnflow.runtime import devices
 from ffnflow.training.backends import Backend
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.progress import Mark, Progress
-from ffnflow.training.stopwatch import Stopwatch
-from ffnflow.training.trainable import Stream, Trainable, Update
+from ffnflow.training.streams import Stream
+from ffnflow.training.trainable import Trainable, Update
+
+_UNTIMED_LAPS = 5  # the first steps of a process trace graphs and fill caches
+
+
+class _Stopwatch:
+    """Times each turn, as counts that can be summed. A `with` block marks the network's part."""
+
+    def __init__(self) -> None:
+        self._laps, self._lap_start, self._network_seconds = 0, time.perf_counter(), 0.0
+
+    def __enter__(self) -> None:
+        self._network_seconds = -time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._network_seconds += time.perf_counter()
+
+    def lap(self) -> Counts:
+        now = time.perf_counter()
+        seconds, self._lap_start, self._laps = now - self._lap_start, now, self._laps + 1
+        if self._laps <= _UNTIMED_LAPS:
+            return Counts()
+        return Counts(
+            timed_steps=1,
+            step_seconds=seconds,
+            step_seconds_squared=seconds**2,
+            network_seconds=self._network_seconds,
+        )
 
 
 def _feed(stream: Stream, update: Update) -> tuple[Counts, Any]:
     return stream.feed(update.outputs), stream.next()
-
-
-def _beside_gpu() -> Callable[..., Callable[[], Any]]:
-    """Starts a call in a thread, so that the host works while the GPU averages and updates."""
-    thread = ThreadPoolExecutor(1, "feeder")
-    return lambda *call: thread.submit(*call).result
 
 
 def train(
@@ -36,8 +56,9 @@ def train(
     interrupted: Callable[[], bool],
 ) -> None:
     """Advance `progress` to `steps`, unless a hook ends the run or any rank is interrupted."""
-    is_chief, stopwatch, update = backend.comm.rank == 0, Stopwatch(), None
-    batch, start = None, _beside_gpu() if devices.has_gpu() else functools.partial
+    is_chief, stopwatch, batch, update = backend.comm.rank == 0, _Stopwatch(), None, None
+    # Beside a GPU a thread feeds the stream, so that the host works while the GPU updates.
+    feeder = ThreadPoolExecutor(1, "feeder") if devices.has_gpu() else None
     totals = progress.now.totals if is_chief else Counts()
     clock_start = time.monotonic() - progress.now.seconds
     [leaving] = backend.any([interrupted()])
@@ -46,9 +67,9 @@ def train(
             batch = batch or stream.next()
             with stopwatch:
                 update = trainable.gradients(batch, backend.step)
-                feeding = start(_feed, stream, update)
+                feeding = feeder.submit(_feed, stream, update) if feeder else None
                 backend.apply(update)
-            counts, batch = feeding()
+            counts, batch = feeding.result() if feeding else _feed(stream, update)
             totals += update.counts + counts + stopwatch.lap()
 
         seconds = time.monotonic() - clock_start
@@ -60,13 +81,12 @@ def train(
         progress.now = Mark(backend.step, seconds, backend.sum(totals))
         for hook, is_due in zip(hooks, due, strict=True):
             ending = backend.step >= steps or progress.stopped_early
-            view = View(
-                trainable, stream, update, progress, hook.last_call(progress), ending or leaving
-            )
+            since = hook.last_call(progress)
+            view = View(trainable, stream, update, progress, since, is_last=ending or leaving)
             wanted = is_due or (ending and hook.at_end) or (leaving and hook.at_interruption)
             if wanted and hook.is_ready(view):
                 progress.last_calls[hook.name] = progress.now
-                wants_to_stop = (is_chief or hook.on_all_ranks) and hook(view)
+                wants_to_stop = hook(view) if is_chief or hook.on_all_ranks else False
                 progress.stopped_early |= backend.any([bool(wants_to_stop)])[0]
 
 

@@ -22,7 +22,7 @@ _IDLE_SECONDS = 0.02
 
 
 class Server:
-    """Its public methods are the requests that workers send."""
+    """Keeps a share of the variables. Its public methods are the requests that workers send."""
 
     def __init__(self, learner: Learner, steps: int) -> None:
         self._learner, self._steps = learner, steps
@@ -38,7 +38,7 @@ class Server:
         self._step = step
 
     def apply(self, part: str, gradient: np.ndarray) -> bool:
-        """False for an update that comes after the last step."""
+        """Update the variables, or return False if the last step has been taken."""
         if self._step >= self._steps:
             return False
         self._learner.apply(part, gradient, self._step)
@@ -53,7 +53,8 @@ class Server:
 
     def poll(self, calls_meeting: bool, attended: int) -> tuple[bool, int]:
         """Whether a meeting awaits this worker, and the step."""
-        self._meetings = max(self._meetings, attended + calls_meeting)
+        if calls_meeting:
+            self._meetings = max(self._meetings, attended + 1)
         return self._meetings > attended, self._step
 
     def leave(self) -> None:
@@ -105,8 +106,9 @@ class ParameterServerBackend(Backend):
 
     def state(self) -> Arrays:
         state = self._averaged_state(takes_part=self.step >= self._first_step)
-        for of_server in self._ask_all("state") if self.comm.rank == 0 else ():
-            state |= of_server
+        if self.comm.rank == 0:
+            for of_server in self._ask_all("state"):
+                state |= of_server
         return state
 
     def close(self) -> None:

@@ -25,7 +25,10 @@ def layers_in(precision: Precision) -> Iterator[None]:
 def with_loss_scaling(
     learn: Callable[..., Sequence[tf.Tensor]], precision: Precision, xla: bool
 ) -> Callable[..., Sequence[tf.Tensor]]:
-    """`learn` takes the scale first, and returns the gradient of the scaled loss first."""
+    """A step that lowers the scale until the gradient is finite.
+
+    `learn` takes the scale first, and returns the gradient of the scaled loss first.
+    """
     scales = list(map(tf.constant, _FLOAT16_SCALES if precision == "mixed_float16" else [1.0]))
 
     @tf.function(autograph=False, jit_compile=xla)

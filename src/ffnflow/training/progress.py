@@ -1,6 +1,6 @@
 """How far a run has come. Checkpoints store this, so hooks need no state of their own."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ffnflow.metrics.counts import Counts
@@ -26,16 +26,11 @@ class Progress:
     stopped_early: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        def plain(mark: Mark) -> dict[str, Any]:
-            return {"step": mark.step, "seconds": mark.seconds, "totals": dict(mark.totals)}
-
-        last_calls = {name: plain(mark) for name, mark in self.last_calls.items()}
-        return {**plain(self.now), "last_calls": last_calls, "stopped_early": self.stopped_early}
+        data = asdict(self)
+        return data.pop("now") | data
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Progress":
-        """A model to start from has a step alone."""
-        last_calls = {
-            name: Mark.from_json(mark) for name, mark in data.get("last_calls", {}).items()
-        }
-        return Progress(Mark.from_json(data), last_calls, data.get("stopped_early", False))
+        """Reads a checkpoint's header. That of a model to start from has a step alone."""
+        calls = {name: Mark.from_json(mark) for name, mark in data.get("last_calls", {}).items()}
+        return Progress(Mark.from_json(data), calls, data.get("stopped_early", False))

@@ -27,7 +27,8 @@ def read_shard(path: Path) -> tuple[list[str], np.ndarray, np.ndarray]:
     volumes, centers = [np.empty(0, np.int32)], [np.empty((0, 3), np.int32)]
     try:
         compression = "GZIP" if is_gzip(path) else ""
-        if (size := first_record_bytes(path) or 0) > limits.RECORD_BYTES:
+        size = first_record_bytes(path) or 0
+        if size > limits.RECORD_BYTES:
             raise UserError(
                 f"{path} has a record of {size:,} bytes, and a coordinate has at most "
                 f"{limits.RECORD_BYTES:,}. It holds something else."
@@ -47,7 +48,7 @@ def read_shard(path: Path) -> tuple[list[str], np.ndarray, np.ndarray]:
 
 
 class ShardedRecords:
-    """Gzip has no random access, so the few shards in use are kept decoded."""
+    """The records of all shards by number. Gzip cannot seek, so those in use are kept decoded."""
 
     def __init__(self, shards: Mapping[Path, int], cached_shards: int) -> None:
         self._shards = list(shards.items())

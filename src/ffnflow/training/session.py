@@ -16,11 +16,11 @@ from ffnflow.training import loop
 from ffnflow.training.backends import Backend, HorovodBackend, MpiBackend
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.hooks.base import Hook
-from ffnflow.training.hooks.curve import Curve
 from ffnflow.training.hooks.early_stop import EarlyStopper
 from ffnflow.training.hooks.saving import Saver, resume
 from ffnflow.training.hooks.status import StatusLine
 from ffnflow.training.hooks.summaries import Summaries
+from ffnflow.training.hooks.table import Curve
 from ffnflow.training.hooks.timing import Profiler, TimingLog
 from ffnflow.training.learner import Learner
 from ffnflow.training.parameter_server import ParameterServerBackend, Server
@@ -32,12 +32,12 @@ log = logging.getLogger(__name__)
 
 
 def _create_backend(run: RunSettings, team: Team, learner: Learner) -> Backend:
-    name = run.backend.name
+    name: str = run.backend.name
     if name == "parameter_server":
         return ParameterServerBackend(team, learner, run)
     if name == "auto":
-        has_horovod = importlib.util.find_spec("horovod") is not None
-        name = "single" if run.workers == 1 else "horovod" if has_horovod else "mpi"
+        for_several = "horovod" if importlib.util.find_spec("horovod") else "mpi"
+        name = "single" if run.workers == 1 else for_several
     backends = {"single": Backend, "mpi": MpiBackend, "horovod": HorovodBackend}
     return backends[name](team.peers, learner)
 
@@ -61,7 +61,7 @@ class Session:
         extra_hooks: Sequence[Hook] = (),
         initial: Checkpoint | None = None,
     ) -> Progress:
-        """`initial` is where a folder without checkpoints starts. Only rank 0 needs it."""
+        """Run to the last step. A folder without checkpoints starts from rank 0's `initial`."""
         steps, result = self._run.steps, (0, Progress())
         if self._team.serves:
             Server(self.backend.learner, steps).serve(self._team)
@@ -101,18 +101,19 @@ class Session:
     def _hooks(self, extra: Sequence[Hook]) -> list[Hook]:
         run, folder, learner = self._run, self._folder, self.backend.learner
         records, tensorboard = run.records, folder / "tensorboard"
-        hooks = [
-            # First, so that the others know when a step is the last.
-            run.schedule.early_stop and EarlyStopper(run.schedule.early_stop),
-            *extra,
-            records.profile_steps and Profiler(tensorboard, *records.profile_steps),
+        hooks = list(extra)
+        if run.schedule.early_stop:  # first, so that the others know when a step is the last
+            hooks.insert(0, EarlyStopper(run.schedule.early_stop))
+        if records.profile_steps:
+            hooks.append(Profiler(tensorboard, *records.profile_steps))
+        return [
+            *hooks,
             Curve(folder / layout.CURVE, learner, records.curve_steps),
             StatusLine(run.steps, records.progress_seconds),
             Summaries(tensorboard, learner, records),
             TimingLog(folder / "timing.csv", run),
             Saver(Checkpoints(folder), self.backend, records),
         ]
-        return [hook for hook in hooks if hook]
 
     def _warn_if_past_decay(self) -> None:
         schedule = self.backend.learner.schedule

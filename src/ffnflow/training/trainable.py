@@ -1,20 +1,21 @@
 """What the loop needs from a task."""
 
 import math
-from collections.abc import Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.checkpoints import MAIN_PART
 from ffnflow.metrics.counts import Counts
-from ffnflow.settings.training import OptimizerSettings
+from ffnflow.settings.training import OptimizerSettings, RunSettings
 from ffnflow.training.examples import Examples, Slots
+from ffnflow.training.streams import Stream
 
-KEPT_IN_TRAINING = 16  # finished examples, for the summaries
+R = TypeVar("R", bound=RunSettings)
 
 
 def flatten(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -47,8 +48,9 @@ class Part:
         The loss is its last element, so every rank learns if one rank's is not finite.
         """
         variables = [variable.value for variable in self.variables]
-        gradients = variables and tape.gradient(loss, variables, unconnected_gradients="zero")
-        return flatten([*gradients, loss])
+        if not variables:
+            return flatten([loss])
+        return flatten([*tape.gradient(loss, variables, unconnected_gradients="zero"), loss])
 
 
 @dataclass(frozen=True)
@@ -59,49 +61,28 @@ class Update:
     outputs: np.ndarray | None  # to feed back to the stream
 
 
-@dataclass(frozen=True)
-class Finished:
-    """An example that a stream is done with."""
-
-    index: int
-    counts: Counts
-    # For each plane, uint8 (3, height, width), grey or with RGB after: image, truth, prediction.
-    pictures: Arrays
-
-
-class Stream(Protocol):
-    @property
-    def finished(self) -> MutableSequence[Finished]:
-        """The latest examples in training, and all of them in evaluation."""
-
-    def next(self) -> Any | None:
-        """The next batch, or None once a stream that ends has ended."""
-
-    def feed(self, outputs: np.ndarray | None) -> Counts:
-        """Take the outputs for the last batch, and count the examples that they complete."""
-
-    def state(self) -> list[Arrays]:
-        """What each slot has consumed, never what was prefetched. Each has an `index`."""
-
-    def restore(self, state: list[Arrays]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Trainable(Protocol):
+class Trainable(Generic[R]):
     headline: tuple[str, ...]  # the scores for the progress line; precision and recall first
+    _stream: type[Stream]
+    _learn: Callable[..., Sequence[tf.Tensor]]  # from a batch to gradient, loss and outputs
 
-    @property
-    def parts(self) -> Mapping[str, Part]: ...
+    def __init__(self, run: R, network: keras.Model, xla: bool) -> None:
+        self._run, self._network = run, network
+        self.parts = {MAIN_PART: Part(network, run.optimizer, xla)}
 
     def stream(self, examples: Examples, slots: Slots, training: bool) -> Stream:
-        """Endless and augmented for training. Otherwise each example comes once, as it is."""
+        return self._stream(self._run, examples, slots, training)
 
-    def gradients(self, batch: Any, step: int) -> Update: ...
+    def gradients(self, batch: Any, step: int) -> Update:
+        gradient, loss, outputs = self._learn(*batch)
+        return Update(MAIN_PART, gradient, Counts(loss_sum=float(loss), losses=1), outputs.numpy())
 
-    def forward(self, batch: Any) -> np.ndarray: ...
+    def forward(self, batch: Any) -> np.ndarray:
+        raise NotImplementedError
 
-    def scores(self, counts: Counts) -> dict[str, float]: ...
+    def scores(self, counts: Counts) -> dict[str, float]:
+        raise NotImplementedError
 
     def merit(self, scores: Mapping[str, float]) -> tuple[float, ...]:
         """Orders checkpoints and examples. Higher is better."""
+        raise NotImplementedError

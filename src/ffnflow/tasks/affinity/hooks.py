@@ -34,7 +34,8 @@ class Snapshots(Hook):
     def cut_back(self, step: int) -> None:
         remove_partial_files(self._folder)
         for path in self._folder.glob("batch_*.hdf"):
-            if (number := path.stem.removeprefix("batch_")).isdigit() and int(number) > step:
+            number = path.stem.removeprefix("batch_")
+            if number.isdigit() and int(number) > step:
                 path.unlink()
 
     def __call__(self, view: View) -> None:
@@ -78,16 +79,12 @@ class PipelineProfile(TableHook):
     def __call__(self, view: View) -> None:
         assert isinstance(view.stream, AffinityStream)
         timings, view.stream.timings = view.stream.timings, []
-        timings_by_step = {
-            step: [one[step] for one in timings] for one in timings[:1] for step in one
-        }
-        timings_by_step["all"] = [sum(one.values()) for one in timings]
         if not timings:
             return
-        for step, seconds in timings_by_step.items():
+        by_step = {step: [one[step] for one in timings] for step in timings[0]}
+        by_step["all"] = [sum(one.values()) for one in timings]
+        for step, seconds in by_step.items():
             figures = {f.__name__: float(f(seconds)) for f in (min, max, np.mean, np.median, sum)}
             self.append(view.step, {"pipeline_step": step, "count": len(seconds), **figures})
-        shown = (
-            f"{step} {1000 * np.mean(seconds):.1f}" for step, seconds in timings_by_step.items()
-        )
+        shown = (f"{step} {1000 * np.mean(seconds):.1f}" for step, seconds in by_step.items())
         log.info(f"step {view.step}, ms for an example: {'  '.join(shown)}")

@@ -11,14 +11,13 @@ from ffnflow.artifacts.documents import Arrays
 from ffnflow.augment.image import augmented_image
 from ffnflow.augment.transform import Cut, Transform
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Vec3, has_thick_sections
+from ffnflow.geometry import Box, Vec3, has_thick_sections, vec3
 from ffnflow.metrics.boundaries import boundary_pictures, count_boundaries
 from ffnflow.metrics.counts import Counts
-from ffnflow.sampling.locations import random_volume, random_voxel
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.tasks.affinity.targets import affinities, affinity_mask, balanced, grow_boundary
 from ffnflow.training.examples import Examples, Slots
-from ffnflow.training.patches import Batch, PatchStream
+from ffnflow.training.streams import Batch, Patch, PatchStream
 from ffnflow.volumes.normalised import NormalisedVolume
 
 _TRANSFORMS, _PLACES = 100, 20  # tries for one example, and for each of its transforms
@@ -37,34 +36,19 @@ class Laps(defaultdict[str, float]):
 
 
 @dataclass(frozen=True)
-class Example:
-    """An output is the predicted affinities of the shortest offsets."""
-
-    number: int
-    run: AffinityRun
+class Example(Patch):
     volume: NormalisedVolume
     center: Vec3
-    arrays: Batch
     labels: np.ndarray  # with grown boundaries
-    shortest: list[int]
     seconds: Laps
 
-    def count(self, output: np.ndarray) -> Counts:
-        _, targets, weights = self.arrays
-        return count_boundaries(
-            targets[..., self.shortest], output, weights[..., self.shortest] > 0
-        )
 
-    def pictures(self, output: np.ndarray, training: bool) -> Arrays:
-        image, z = self.arrays.image[self.run.model.training_window.middle], len(output) // 2
-        targets = self.arrays.targets[z][..., self.shortest]
-        return {"xy": boundary_pictures(image[z, ..., 0], targets, output[z])}
+class AffinityStream(PatchStream[AffinityRun, Example]):
+    """An output is the predicted affinities of the shortest offsets."""
 
-
-class AffinityStream(PatchStream[Example]):
     def __init__(self, run: AffinityRun, examples: Examples, slots: Slots, training: bool) -> None:
-        super().__init__(examples, slots, run.backend, training)
-        self._run, self._geometry = run, run.geometry
+        super().__init__(run, examples, slots, training)
+        self._geometry = run.geometry
         self._offsets, self._shortest = run.model.offsets, run.model.shortest
         self._middle = Box.of_shape(self._geometry.labels.shape).shrink(self._geometry.context)
         self.timings: list[Laps] = []  # of the examples used since someone last cleared it
@@ -73,6 +57,19 @@ class AffinityStream(PatchStream[Example]):
         if self._run.records.pipeline_steps and self._slots.worker == 0:
             self.timings += [example.seconds for example in self.active]
         return super().feed(outputs)
+
+    def _count(self, example: Example, output: np.ndarray) -> Counts:
+        _, targets, weights = example.arrays
+        known = weights[..., self._shortest] > 0
+        return count_boundaries(targets[..., self._shortest], output, known)
+
+    def _pictures(self, example: Example, output: np.ndarray) -> Arrays:
+        image, z = example.arrays.image[self._run.model.training_window.middle], len(output) // 2
+        targets = example.arrays.targets[z][..., self._shortest]
+        return {"xy": boundary_pictures(image[z, ..., 0], targets, output[z])}
+
+    def _load(self, index: int) -> Example:
+        return self._load_augmented(index) if self._training else self._load_tile(index)
 
     def _load_tile(self, index: int) -> Example:
         volume, center = self._examples.locate(index)
@@ -85,7 +82,8 @@ class AffinityStream(PatchStream[Example]):
     def _load_augmented(self, index: int) -> Example:
         augment, sampling = self._run.augment, self._run.sampling
         lap, rng, volumes = Laps(), self._examples.rng(index), self._examples.volumes
-        volume = volumes[random_volume(rng, list(volumes), sampling.probabilities)]
+        odds = np.array([sampling.probabilities.get(name, 1) for name in volumes], float)
+        volume = list(volumes.values())[rng.choice(len(odds), p=odds / odds.sum())]
         for center, image_cut, label_cut in self._places(volume, rng, lap):
             labels, known = truth = _truth(volume, center, label_cut)
             lap("read_labels")
@@ -97,9 +95,8 @@ class AffinityStream(PatchStream[Example]):
                 return self._example(index, volume, center, image, label_cut, truth, lap)
         cause = "holds the deformed FOV. Raise sampling.pad"
         if "read_labels" in lap:
-            cause = (
-                f"has sampling.min_labelled ({sampling.min_labelled}). Lower it, or narrow the box"
-            )
+            least = sampling.min_labelled
+            cause = f"has sampling.min_labelled ({least}). Lower it, or narrow the box"
         raise UserError(f"Volume {volume.source.name!r}: no place was found that {cause}.")
 
     def _places(
@@ -114,8 +111,9 @@ class AffinityStream(PatchStream[Example]):
             anchor = transform.undeformed(geometry.output)
             centers = bounds.shifts_that_hold(image.box) & volume.label_box.shifts_that_hold(anchor)
             lap("draw_transform")
-            for _ in range(_PLACES if centers.voxels else 0):
-                yield random_voxel(rng, centers), image, labels
+            if centers.voxels:
+                for _ in range(_PLACES):
+                    yield vec3(rng.integers(centers.start, centers.stop)), image, labels
 
     def _example(
         self,
@@ -149,8 +147,7 @@ class AffinityStream(PatchStream[Example]):
         arrays = np.concatenate(targets).view(np.uint8), weights
         batch = Batch(image, *(np.ascontiguousarray(np.moveaxis(a, 0, -1)) for a in arrays))
         lap("balance")
-        ids = grown[middle.slices]
-        return Example(index, self._run, volume, center, batch, ids, self._shortest, lap)
+        return Example(index, batch, volume, center, grown[middle.slices], lap)
 
     def _weigh(self, targets: np.ndarray, mask: np.ndarray) -> np.ndarray:
         loss = self._run.loss
@@ -161,5 +158,6 @@ class AffinityStream(PatchStream[Example]):
 
 def _truth(volume: NormalisedVolume, center: Vec3, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
     """The labels, and where they are known."""
-    labels = volume.labels(box := cut.box.shift(center))
+    box = cut.box.shift(center)
+    labels = volume.labels(box)
     return cut.nearest(labels), cut.nearest(volume.known(box, labels))

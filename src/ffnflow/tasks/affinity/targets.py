@@ -12,16 +12,14 @@ def grow_boundary(labels: np.ndarray, known: np.ndarray, steps: int, in_plane: b
     limits = np.iinfo(labels.dtype)
     highest, lowest = np.where(known, labels, limits.min), np.where(known, labels, limits.max)
     for _ in range(steps):
-        highest, lowest = (
-            _spread(highest, np.maximum, in_plane),
-            _spread(lowest, np.minimum, in_plane),
-        )
+        highest = _spread(highest, np.maximum, in_plane)
+        lowest = _spread(lowest, np.minimum, in_plane)
     return labels * (known & (highest == lowest))
 
 
 def _spread(array: np.ndarray, extreme: np.ufunc, in_plane: bool) -> np.ndarray:
     result = array.copy()
-    for axis in range(in_plane, 3):
+    for axis in (1, 2) if in_plane else (0, 1, 2):
         source, target = array.swapaxes(0, axis), result.swapaxes(0, axis)
         extreme(target[1:], source[:-1], out=target[1:])
         extreme(target[:-1], source[1:], out=target[:-1])

@@ -16,32 +16,24 @@ from ffnflow.models.unet import EMBEDDING
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.tasks.affinity.loss import affinity_loss
 from ffnflow.tasks.affinity.stream import AffinityStream
-from ffnflow.training.examples import Examples, Slots
-from ffnflow.training.patches import Batch
 from ffnflow.training.precision import layers_in, with_loss_scaling
-from ffnflow.training.trainable import Part, Update
+from ffnflow.training.streams import Batch
+from ffnflow.training.trainable import Trainable
 
 
-class AffinityTrainable:
-    headline: tuple[str, ...] = ("precision", "recall", "f1")
+class AffinityTrainable(Trainable[AffinityRun]):
+    headline = ("precision", "recall", "f1")
+    _stream = AffinityStream
 
     def __init__(self, run: AffinityRun) -> None:
-        self._run, precision = run, run.optimizer.precision
+        precision, xla = run.optimizer.precision, bool(run.backend.xla)
         with layers_in(precision):
-            self._network, _ = build_networks(run.model, run.model.training_window)
-        part = Part(self._network, run.optimizer, bool(run.backend.xla))
-        self.parts = {MAIN_PART: part}
-        self._learn = with_loss_scaling(self._gradient_and_loss, precision, part.xla)
+            network, _ = build_networks(run.model, run.model.training_window)
+        super().__init__(run, network, xla)
+        self._learn = with_loss_scaling(self._gradient_and_loss, precision, xla)
         self._predict = tf.function(
             lambda image: self._shortest(self._network(image, training=False)), autograph=False
         )
-
-    def stream(self, examples: Examples, slots: Slots, training: bool) -> AffinityStream:
-        return AffinityStream(self._run, examples, slots, training)
-
-    def gradients(self, batch: Batch, step: int) -> Update:
-        gradient, loss, outputs = self._learn(*batch)
-        return Update(MAIN_PART, gradient, Counts(loss_sum=float(loss), losses=1), outputs.numpy())
 
     def forward(self, batch: Batch) -> np.ndarray:
         return self._predict(batch.image).numpy()

@@ -29,7 +29,8 @@ def flood_network(
     keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
     network = build_network(model, geometry)
     weights.assign(network.weights, arrays, "The model")
-    if tuned and batch_size == 1 and (twin := winograd_if_faster(model, geometry, arrays)):
+    twin = winograd_if_faster(model, geometry, arrays) if tuned and batch_size == 1 else None
+    if twin:
         return twin
 
     def apply(images: tf.Tensor, canvases: tf.Tensor) -> tf.Tensor:

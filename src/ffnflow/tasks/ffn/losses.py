@@ -16,7 +16,7 @@ def cross_entropy(logits: tf.Tensor, target: tf.Tensor, weights: tf.Tensor | flo
 
 
 def probabilities(logits: tf.Tensor, target: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """Where the truth is unknown they equal the target, and so pass no gradient."""
+    """The sigmoid, or the target where the truth is unknown, so that no gradient passes there."""
     return tf.where(weights > 0, tf.sigmoid(logits), target)
 
 
@@ -62,7 +62,7 @@ def _roughness(output: tf.Tensor) -> tf.Tensor:
 
 @tf.custom_gradient
 def _without_nan_gradients(x: tf.Tensor) -> Any:
-    """MS-SSIM clamps a scale's negative score to 0, where its gradient comes out as 0·∞."""
+    """x, with NaN gradients set to 0. They are 0·∞, where MS-SSIM clamps a negative score."""
     return x, lambda gradient: tf.where(tf.math.is_nan(gradient), 0.0, gradient)
 
 
@@ -86,10 +86,8 @@ def signed_distances(target: np.ndarray) -> np.ndarray:
     inside = target > 0.5
     if inside.all() or not inside.any():
         return np.zeros(target.shape)
-    distances = np.where(
-        inside, 1 - distance_transform_edt(inside), distance_transform_edt(~inside)
-    )
-    return distances / _diagonal(target.shape)
+    depth, distance = distance_transform_edt(inside), distance_transform_edt(~inside)
+    return np.where(inside, 1 - depth, distance) / _diagonal(target.shape)
 
 
 def _transport(output: tf.Tensor, target: tf.Tensor, iterations: int) -> tf.Tensor:
@@ -107,7 +105,7 @@ def _transport(output: tf.Tensor, target: tf.Tensor, iterations: int) -> tf.Tens
 
 
 def _potential(surplus: np.ndarray, iterations: int) -> np.ndarray:
-    """Mass that both masks share stays where it is, which makes the problem much smaller."""
+    """The transport's dual solution. Shared mass stays put, which keeps the problem small."""
     import ot
 
     sources, sinks, potential = surplus > 0, surplus < 0, np.zeros(surplus.shape)

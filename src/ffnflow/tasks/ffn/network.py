@@ -13,16 +13,15 @@ Tensor = Any
 
 
 def build_network(settings: AnyNetwork, geometry: FfnGeometry) -> keras.Model:
-    image = keras.Input((*geometry.fov, 1 + settings.membrane), name="image")
+    image = keras.Input((*geometry.fov, 2 if settings.membrane else 1), name="image")
     canvas = keras.Input((*geometry.canvas_fov, 1), name="canvas")
+    inputs = [image, canvas]
     if isinstance(settings, CustomNetwork):
         shape = (*geometry.output_fov, 1)
-        change = call_network(
-            settings.network, [image, canvas], settings.arguments, shape, "output_fov"
-        )
+        change = call_network(settings.network, inputs, settings.arguments, shape, "output_fov")
     else:
         change = _fit(_built_in(settings, image, canvas), geometry.output_fov)
-    return keras.Model([image, canvas], _fit(canvas, geometry.output_fov) + change)
+    return keras.Model(inputs, _fit(canvas, geometry.output_fov) + change)
 
 
 def _fit(x: Tensor, size: Vec3) -> Tensor:
@@ -45,7 +44,7 @@ def _built_in(settings: BuiltInNetwork, image: Tensor, canvas: Tensor) -> Tensor
 
 
 class _Layers:
-    """Layer names are keys in checkpoints and saved models, and must not change."""
+    """The networks' building blocks. Layer names are keys in checkpoints, and must not change."""
 
     def __init__(self, settings: BuiltInNetwork, fov: Vec3) -> None:
         self.settings = settings

@@ -21,7 +21,8 @@ def ffn_problems(run: FfnRun) -> Iterator[str]:
             yield f"model.fov: the tracer is 2-D; use {[1, *run.geometry.fov[1:]]}."
         if (model.attention_block or 0) >= model.depth:
             yield f"model.attention_block: {model.attention_block} is not below model.depth."
-    if min(output[1:]) < (least := _SMALLEST_OUTPUT.get(loss, 1)):
+    least = _SMALLEST_OUTPUT.get(loss, 1)
+    if min(output[1:]) < least:
         yield f"loss.name: {loss} needs an output of {least} or more in y and x, not {output}."
     if run.backend.xla and not run.loss.can_be_compiled:
         yield f"backend.xla: found true, but XLA cannot compile the loss {loss}. Use false."
@@ -33,15 +34,11 @@ def ffn_problems(run: FfnRun) -> Iterator[str]:
 
 def _geometry_problems(run: FfnRun) -> Iterator[str]:
     geometry = run.geometry
+    canvas, output = geometry.canvas_fov, geometry.output_fov
     for key, size, limit, what in (
-        ("canvas_fov", geometry.canvas_fov, geometry.fov, "the canvas lies inside the FOV"),
-        (
-            "output_fov",
-            geometry.output_fov,
-            geometry.canvas_fov,
-            "the output lies inside the canvas",
-        ),
-        ("deltas", geometry.deltas, half(geometry.output_fov), "a move ends inside the output"),
+        ("canvas_fov", canvas, geometry.fov, "the canvas lies inside the FOV"),
+        ("output_fov", output, canvas, "the output lies inside the canvas"),
+        ("deltas", geometry.deltas, half(output), "a move ends inside the output"),
     ):
         if any(map(operator.gt, size, limit)):
             yield f"model.{key}: found {list(size)}, but {what}. Use at most {list(limit)}."

@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from ffnflow.artifacts.documents import Arrays
 from ffnflow.augment.image import augmented_image
@@ -14,12 +14,13 @@ from ffnflow.augment.transform import Transform
 from ffnflow.geometry import Box, Vec3, add, half, vec3
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import count_patch, logit
-from ffnflow.sampling.moves import FaceWalk, GridWalk, Walk, grid_offsets
+from ffnflow.sampling.moves import FaceWalk, Walk, grid_offsets
 from ffnflow.settings.augment import Augment
 from ffnflow.settings.ffn import FfnRun
-from ffnflow.tasks.ffn.pictures import centre_slices
-from ffnflow.training.examples import Examples, Prefetcher, Slots
-from ffnflow.training.trainable import KEPT_IN_TRAINING, Finished
+from ffnflow.training.examples import Examples, Slots
+from ffnflow.training.streams import Stream
+
+_PLANES = {"xy": 0, "xz": 1, "yz": 2}
 
 
 class Batch(NamedTuple):
@@ -52,36 +53,21 @@ def _window(patch: Vec3, size: Vec3, offset: Vec3) -> tuple[slice, ...]:
     return Box.around(add(half(patch), offset), size).slices
 
 
-class CanvasStream:
+class CanvasStream(Stream[FfnRun, _Example]):
     def __init__(self, run: FfnRun, examples: Examples, slots: Slots, training: bool) -> None:
-        self._run, self._examples, self._slots, self._training = run, examples, slots, training
-        self._geometry = run.geometry
-        self._max_passes = (training and run.sampling.max_passes) or math.inf
-        walk = GridWalk if run.sampling.policy == "fixed" else FaceWalk
-        self._walk = functools.partial(
-            walk, run.geometry, float(logit(run.sampling.move_threshold))
-        )
-        end = math.inf if training else len(examples.records)
-        self._prefetcher = Prefetcher(self._load, slots.total, end, run.backend)
-        kept = KEPT_IN_TRAINING if training else None
-        self._finished: deque[Finished] = deque(maxlen=kept)
-        self._undrawn: deque[tuple[_Example, Counts]] = deque(maxlen=kept)
-
-    @property
-    def finished(self) -> deque[Finished]:
-        self._draw()
-        return self._finished
-
-    @functools.cached_property
-    def _active(self) -> list[_Example]:
-        """Loaded on first use, because `restore` may come first."""
-        return self._prefetcher.take_all(self._slots.mine)
+        super().__init__(run, examples, slots, training)
+        self._geometry, self._max_passes = run.geometry, math.inf
+        if training and run.sampling.max_passes:
+            self._max_passes = run.sampling.max_passes
+        walk = Walk if run.sampling.policy == "fixed" else FaceWalk
+        threshold = float(logit(run.sampling.move_threshold))
+        self._walk = functools.partial(walk, run.geometry, threshold)
 
     def next(self) -> Batch | None:
-        if not self._active:
+        if not self.active:
             return None
         crops, geometry = [], self._geometry
-        for example in self._active:
+        for example in self.active:
             offset = example.walk.offset
             output = (*example.window(geometry.output_fov, offset), None)
             image = example.image[example.window(geometry.fov, offset)]
@@ -93,18 +79,17 @@ class CanvasStream:
         if outputs is None:
             return Counts()
         counts, following = Counts(fovs=len(outputs)), []
-        for example, output in zip(self._active, outputs, strict=True):
+        for example, output in zip(self.active, outputs, strict=True):
             walk = example.walk
             example.canvas[example.window(self._geometry.output_fov, walk.offset)] = output[..., 0]
             if walk.advance(example.canvas) and len(walk.visited) < self._max_passes:
                 following.append(example)
                 continue
-            self._undrawn.append((example, own := self._score(example)))
+            own = self._score(example)
+            self._finish(example, example.canvas, own)
             counts += own
             following += self._prefetcher.take_all([example.index + self._slots.total])
-        self._active = following
-        if not self._training:  # in training, only the examples just before a summary are looked at
-            self._draw()
+        self.active = following
         return counts
 
     def state(self) -> list[Arrays]:
@@ -115,17 +100,14 @@ class CanvasStream:
                 "waiting": np.array(example.walk.waiting, np.int32).reshape(-1, 3),
                 "visited": np.array(example.walk.visited, np.int32).reshape(-1, 3),
             }
-            for example in self._active
+            for example in self.active
         ]
 
     def restore(self, state: list[Arrays]) -> None:
-        self._active = self._prefetcher.take_all(int(slot["index"]) for slot in state)
-        for slot, example in zip(state, self._active, strict=True):
+        super().restore(state)
+        for slot, example in zip(state, self.active, strict=True):
             example.canvas = slot["canvas"].copy()
             example.walk = self._walk(map(vec3, slot["waiting"]), map(vec3, slot["visited"]))
-
-    def close(self) -> None:
-        self._prefetcher.close()
 
     def _load(self, index: int) -> _Example:
         sampling, geometry = self._run.sampling, self._geometry
@@ -136,7 +118,8 @@ class CanvasStream:
             augment, kinds = self._run.augment, geometry.axis_kinds(volume.voxel_size)
             transform = Transform.draw(rng, augment, geometry.patch, kinds)
         cut, middle = transform.cut(), half(geometry.patch)
-        labels = volume.labels(box := cut.box.shift(center))
+        box = cut.box.shift(center)
+        labels = volume.labels(box)
         known = volume.known(box, labels)
         label = cut.nearest(labels)[middle]
         inside = labels == label if label else np.zeros_like(known)
@@ -157,10 +140,13 @@ class CanvasStream:
         counts = count_patch(example.canvas[at], example.inside[at], example.known[at])
         return counts + {"fov_passes": len(example.walk.visited)}
 
-    def _draw(self) -> None:
-        while self._undrawn:
-            example, counts = self._undrawn.popleft()
-            at = example.window(self._geometry.scored_patch)
-            arrays = example.image[..., 0], example.inside, example.known, example.canvas
-            pictures = centre_slices(*(array[at] for array in arrays))
-            self._finished.append(Finished(example.index, counts, pictures))
+    def _pictures(self, example: _Example, output: np.ndarray) -> Arrays:
+        """Slices through the centre of the scored patch. `output` is the whole canvas."""
+        scored, pictures = example.window(self._geometry.scored_patch), {}
+        for plane, axis in _PLANES.items():
+            at = (*scored[:axis], output.shape[axis] // 2, *scored[axis + 1 :])
+            grey = example.image[*at, 0] / 6 + 0.5  # ±3 standard deviations
+            truth = np.where(example.known[at], example.inside[at], 0.5)
+            panels = np.stack([grey, truth, expit(output[at])])
+            pictures[plane] = (255 * panels.clip(0, 1)).astype(np.uint8)
+        return pictures

@@ -16,9 +16,8 @@ from ffnflow.settings.training import Precision
 from ffnflow.tasks.ffn.losses import mask_loss
 from ffnflow.tasks.ffn.network import build_network
 from ffnflow.tasks.ffn.stream import Batch, CanvasStream
-from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.precision import layers_in, with_loss_scaling
-from ffnflow.training.trainable import Part, Update
+from ffnflow.training.trainable import Trainable, Update
 
 
 def _step_style(run: FfnRun) -> tuple[Precision, bool]:
@@ -30,33 +29,28 @@ def _step_style(run: FfnRun) -> tuple[Precision, bool]:
     return run.optimizer.precision or usual, xla
 
 
-class FfnTrainable:
-    headline: tuple[str, ...] = ("precision", "recall", "f1", "f1_at_half")
+class FfnTrainable(Trainable[FfnRun]):
+    headline = ("precision", "recall", "f1", "f1_at_half")
+    _stream = CanvasStream
 
     def __init__(self, run: FfnRun, tuned: bool = True) -> None:
         """Unless `tuned`, it is TensorFlow's plain float32 on any device."""
-        self._run, model = run, run.model
         precision, xla = _step_style(run) if tuned else ("float32", False)
         with layers_in(precision):
-            network = build_network(model, run.geometry)
-        self.parts = {MAIN_PART: Part(network, run.optimizer, xla)}
-        self._network = network
+            network = build_network(run.model, run.geometry)
+        super().__init__(run, network, xla)
         if tuned and precision == "float32" and not xla:
-            self._network = WinogradOperation.if_faster(network, model, run.geometry)
+            self._network = WinogradOperation.if_faster(network, run.model, run.geometry)
         self._learn = with_loss_scaling(self._gradient_and_loss, precision, xla)
         # The batch shrinks as an evaluation runs out of examples.
         self._predict = tf.function(
-            lambda *inputs: self._network(list(inputs), training=model.adaptive_norm),
+            lambda *inputs: self._network(list(inputs), training=run.model.adaptive_norm),
             input_signature=[tf.TensorSpec(given.shape) for given in network.inputs],
             autograph=False,
         )
 
-    def stream(self, examples: Examples, slots: Slots, training: bool) -> CanvasStream:
-        return CanvasStream(self._run, examples, slots, training)
-
     def gradients(self, batch: Batch, step: int) -> Update:
-        gradient, loss, logits = self._learn(*batch, tf.constant(step, "float32"))
-        return Update(MAIN_PART, gradient, Counts(loss_sum=float(loss), losses=1), logits.numpy())
+        return super().gradients((*batch, tf.constant(step, "float32")), step)
 
     def forward(self, batch: Batch) -> np.ndarray:
         return self._predict(batch.image, batch.canvas).numpy()
@@ -78,15 +72,8 @@ class FfnTrainable:
     ) -> tf.Tensor:
         return mask_loss(self._run.loss, logits, target, weights, step)
 
-    def _gradient_and_loss(
-        self,
-        scale: tf.Tensor,
-        image: tf.Tensor,
-        canvas: tf.Tensor,
-        inside: tf.Tensor,
-        weights: tf.Tensor,
-        step: tf.Tensor,
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def _gradient_and_loss(self, scale: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        image, canvas, inside, weights, step = inputs
         target, weights = self._truth(inside, weights)
         with tf.GradientTape() as tape:
             logits = self._network([image, canvas], training=True)

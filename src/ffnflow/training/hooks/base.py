@@ -5,12 +5,13 @@ from typing import ClassVar
 
 from ffnflow.metrics.counts import Counts, ratio
 from ffnflow.training.progress import Mark, Progress
-from ffnflow.training.trainable import Stream, Trainable, Update
+from ffnflow.training.streams import Stream
+from ffnflow.training.trainable import Trainable, Update
 
 
 @dataclass(frozen=True)
 class View:
-    """For reading only."""
+    """The run as a hook sees it. For reading only."""
 
     trainable: Trainable
     stream: Stream
@@ -63,12 +64,12 @@ class Hook:
         return by_steps or 0 < self._every_seconds <= seconds - last.seconds
 
     def is_ready(self, view: View) -> bool:
-        """False leaves the hook due, and its counts growing. Every rank must answer alike."""
+        """Whether to call a due hook now; if not, it stays due. Every rank must answer alike."""
         return True
 
     def cut_back(self, step: int) -> None:
         """On rank 0, before training goes on from `step`: drop what will be written again."""
 
     def __call__(self, view: View) -> bool | None:
-        """Return True to end the run here."""
+        """Do the hook's work. Return True to end the run here."""
         raise NotImplementedError

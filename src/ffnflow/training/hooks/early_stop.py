@@ -20,7 +20,8 @@ class EarlyStopper(Hook):
 
     def __call__(self, view: View) -> bool:
         precision, recall = (view.scores[key] for key in view.trainable.headline[:2])
-        if enough := min(precision, recall) > self._settings.score:
+        enough = min(precision, recall) > self._settings.score
+        if enough:
             log.info(
                 f"Stopping early at step {view.step}, with precision {precision:.3f} and "
                 f"recall {recall:.3f} on the training patches."

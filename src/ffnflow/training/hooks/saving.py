@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Saver(Hook):
-    """Comes last among the hooks, so that a checkpoint implies the records up to its step."""
+    """Writes checkpoints. It is the last hook, so that each implies the records up to its step."""
 
     name = "checkpoint"
     on_all_ranks = True
@@ -52,7 +52,8 @@ def resume(
     """
     comm, progress = backend.comm, Progress()
     saved: dict[int, Arrays] = defaultdict(dict)
-    if comm.rank == 0 and (start := checkpoints.newest() or initial):
+    start = (checkpoints.newest() or initial) if comm.rank == 0 else None
+    if start:
         header, arrays = start
         progress = Progress.from_json(header)
         source = "The model to start from" if start is initial else checkpoints.folder

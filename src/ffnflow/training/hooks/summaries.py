@@ -34,10 +34,11 @@ class Summaries(Hook):
             **{f"eval/{name}": value for name, value in view.scores.items()},
         }
         examples = view.stream.finished
+        planes = examples[0].pictures if examples else {}
         with self._writer.as_default(step=view.step), tf.device("CPU"):
             for name, value in scalars.items():
                 tf.summary.scalar(name, value)
-            for plane in examples[0].pictures if examples else ():
+            for plane in planes:
                 panels = np.stack([np.hstack(list(one.pictures[plane])) for one in examples])
                 panels = panels.reshape(*panels.shape[:3], -1)  # grey has a channel too
                 tf.summary.image(f"final_{plane}", panels, max_outputs=len(panels))

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ffnflow.artifacts.atomic import write_text
-from ffnflow.training.hooks.base import Hook
+from ffnflow.training.hooks.base import Hook, View
+from ffnflow.training.learner import Learner
 
 
 class TableHook(Hook):
@@ -32,3 +33,19 @@ class TableHook(Hook):
     def _step_of(self, line: str) -> int:
         first = line.split(",")[0]
         return int(first) if first.isdigit() else 0
+
+
+class Curve(TableHook):
+    """The learning curve."""
+
+    name = "curve"
+
+    def __init__(self, path: Path, learner: Learner, every_steps: int) -> None:
+        super().__init__(path, every_steps)
+        self._learner = learner
+
+    def __call__(self, view: View) -> None:
+        now = view.progress.now
+        course = {"seconds": now.seconds, "fovs": now.totals["fovs"]}
+        rate = self._learner.rate(view.step - 1)
+        self.append(view.step, {**course, "learning_rate": rate, "loss": view.loss, **view.scores})
