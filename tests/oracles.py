@@ -4,10 +4,10 @@ import numpy as np
 from scipy import ndimage
 
 from ffnflow.artifacts.segmentations import FragmentGraph
-from ffnflow.geometry import FfnGeometry
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
 from ffnflow.metrics.patches import logit
 from ffnflow.segmentation.agglomeration import contacts, merge_by_mean
+from ffnflow.settings.ffn import FfnGeometry
 
 GEOMETRY = FfnGeometry((7, 9, 11), (7, 9, 11), (7, 9, 11), (1, 2, 2))
 MIDDLE = (3, 4, 5)

@@ -174,47 +174,6 @@ class Blocks(Tiles):
 
 
 @dataclass(frozen=True)
-class FfnGeometry:
-    """The windows of one FFN pass, and how far it travels in an example. All sizes are odd."""
-
-    fov: Vec3  # image that the network reads
-    canvas_fov: Vec3  # canvas that it reads
-    output_fov: Vec3  # canvas that it updates
-    deltas: Vec3
-    moves: int = 1  # the scored patch reaches this many moves from the centre
-    spare_moves: int = 0  # the FOV may travel this many further
-
-    @property
-    def reach(self) -> Vec3:
-        """The largest offset of the FOV from the example's centre."""
-        return vec3(delta * (self.moves + self.spare_moves) for delta in self.deltas)
-
-    @property
-    def radius(self) -> Vec3:
-        """The partition radius."""
-        return add(half(self.fov), self.deltas)
-
-    @property
-    def margin(self) -> Vec3:
-        """The image needed on each side of a centre."""
-        return add(half(self.fov), self.reach)
-
-    @property
-    def patch(self) -> Vec3:
-        return vec3(2 * n + 1 for n in self.margin)
-
-    @property
-    def scored_patch(self) -> Vec3:
-        sizes = zip(self.output_fov, self.deltas, strict=True)
-        return vec3(size + 2 * delta * self.moves for size, delta in sizes)
-
-    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
-        """Each axis's sizes: two can be swapped if these agree. Unknown voxels count as cubic."""
-        sizes = self.fov, self.canvas_fov, self.output_fov, self.deltas
-        return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))
-
-
-@dataclass(frozen=True)
 class Window:
     """What one pass of a network reads, and the middle of that which it predicts."""
 
@@ -242,61 +201,3 @@ class Window:
     def input_for(self, box: Box) -> Box:
         shape = add(box.shape, subtract(self.input, self.output))
         return Box.of_shape(shape).shift(subtract(box.start, self._before))
-
-
-@dataclass(frozen=True)
-class MaskGeometry:
-    fov: Vec3
-    label_size: Vec3
-    rotates: bool
-
-    @property
-    def patch(self) -> Vec3:
-        """What an example reads. Its middle is that of the FOV."""
-        z, y, x = self.fov
-        if not self.rotates:
-            return self.fov
-        diagonal = math.ceil(math.hypot(y - 1, x - 1)) + 1
-        return z, diagonal + (diagonal - y) % 2, diagonal + (diagonal - x) % 2
-
-    @property
-    def margin(self) -> Vec3:
-        """The image needed round a centre. An even size overhangs by a voxel, which is mirrored."""
-        return vec3((size - 1) // 2 for size in self.patch)
-
-    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
-        return list(zip(self.fov, self.label_size, voxel_size or (1, 1, 1), strict=True))
-
-
-@dataclass(frozen=True)
-class AffinityGeometry:
-    """An example's window holds the FOV and the labels, and the boxes count from its corner."""
-
-    window: Window
-    context: Vec3  # of labels around the output, for the offsets and for growing boundaries
-    swaps_unequal_sizes: bool
-
-    @property
-    def fov(self) -> Vec3:
-        return self.window.input
-
-    @property
-    def image(self) -> Box:
-        overhang = negate(self.window.output_box.grow(self.context).start)
-        return Box.of_shape(self.fov).shift(vec3(max(n, 0) for n in overhang))
-
-    @property
-    def output(self) -> Box:
-        return self.window.output_box.shift(self.image.start)
-
-    @property
-    def labels(self) -> Box:
-        return self.output.grow(self.context)
-
-    @property
-    def size(self) -> Vec3:
-        return add(self.image.stop, self.image.start)
-
-    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
-        sizes = () if self.swaps_unequal_sizes else (self.fov, self.window.output)
-        return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))

@@ -62,7 +62,9 @@ def random_model(folder, model, seed=0):
         for name, a in weights.values(network.weights).items()
     }
     scale = Normalisation(mean=120, stddev=70, per_volume=False)
-    save_model(folder / "model", task_of(run).card((40, 4, 4), scale, 1), arrays)
+    save_model(
+        folder / "model", task_of(run).card(voxel_size=(40, 4, 4), normalisation=scale), arrays
+    )
     if not (folder / "em.h5").exists():
         write_volume(folder / "em.h5", (40, 4, 4), raw=IMAGE)
     return folder

@@ -114,7 +114,7 @@ def test_mistakes_in_the_site_file(tmp_path, text, message):
 def fail(place, planned, status):
     """A status in capitals is SLURM's, for a job that left no record."""
     if status.islower():
-        Outcome(status).write(planned.job.outcome)
+        Outcome(status=status).write(planned.job.outcome)
     return place.retries.allow_another(planned.job, status if status.isupper() else "FAILED")
 
 

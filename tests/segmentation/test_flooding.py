@@ -5,13 +5,13 @@ import pytest
 from oracles import GEOMETRY, MIDDLE, NO, YES, cells, oracle, voi
 from scipy import ndimage
 
-from ffnflow.geometry import Box, FfnGeometry
+from ffnflow.geometry import Box
 from ffnflow.metrics.counts import Counts
 from ffnflow.segmentation.agglomeration import graph_of_pairs, lookup_table
 from ffnflow.segmentation.flooding import BLOCKED, Flood, intersect
 from ffnflow.segmentation.regrowth import agreement, closest_approaches
 from ffnflow.segmentation.seeds import find_seeds
-from ffnflow.settings.ffn import Thresholds
+from ffnflow.settings.ffn import FfnGeometry, Thresholds
 from ffnflow.settings.segmentation import FloodSettings
 
 PADDING = [(n, n) for n in MIDDLE]

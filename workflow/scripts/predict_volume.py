@@ -1,4 +1,4 @@
-"""Runs one job. The work is in ffnflow.stages.predict_volume."""
+"""Runs one job. The work is in ffnflow.stages.apply_model."""
 
 from ffnflow.settings.jobs import PredictJob
 from ffnflow.stages.runner import run_script

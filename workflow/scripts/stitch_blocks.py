@@ -1,4 +1,4 @@
-"""Runs one job. The work is in ffnflow.stages.stitch_blocks."""
+"""Runs one job. The work is in ffnflow.stages.apply_model."""
 
 from ffnflow.settings.jobs import StitchJob
 from ffnflow.stages.runner import run_script

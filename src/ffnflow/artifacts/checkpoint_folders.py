@@ -4,7 +4,6 @@ Each folder notes the provenance of its weights. The same one resumes, another s
 old, and nothing here deletes.
 """
 
-import logging
 from pathlib import Path
 
 from ffnflow import layout
@@ -13,9 +12,8 @@ from ffnflow.artifacts.atomic import free_name
 from ffnflow.artifacts.checkpoints import Checkpoints
 from ffnflow.artifacts.documents import read_json, write_json
 from ffnflow.artifacts.provenance import Provenance
+from ffnflow.log import warn
 from ffnflow.runtime.lock import Lock
-
-log = logging.getLogger(__name__)
 
 _START, _KIND = "start.json", "training start"
 
@@ -39,7 +37,7 @@ def choose_folder(parent: Path, provenance: Provenance, steps: int) -> tuple[Pat
         else:
             _set_aside(folder, f"steps was lowered from {most} to {steps}")
     elif newest := next(iter(changes), None):
-        log.warning(
+        warn(
             f"Training starts anew, because of a change in: {', '.join(changes[newest])}. The old "
             f"checkpoints stay in {newest}, and undoing the change returns to them."
         )
@@ -69,4 +67,4 @@ def _in_use(parent: Path) -> list[Path]:
 
 def _set_aside(folder: Path, reason: str) -> None:
     aside = folder.rename(free_name(folder))
-    log.warning(f"Training starts anew, because {reason}. The old checkpoints are in {aside}.")
+    warn(f"Training starts anew, because {reason}. The old checkpoints are in {aside}.")

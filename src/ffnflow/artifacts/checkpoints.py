@@ -1,6 +1,5 @@
 """A folder of checkpoints, one file each."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ from ffnflow.artifacts.documents import (
     read_archive,
     write_archive,
 )
-
-log = logging.getLogger(__name__)
+from ffnflow.log import warn
 
 MAIN_PART = "network"  # the part that is evaluated and saved as the model
 
@@ -61,7 +59,7 @@ class Checkpoints:
         try:
             return self.read(step, prefix)
         except DamagedFile as error:
-            log.warning(f"{error} It is renamed to .damaged and passed over.")
+            warn(f"{error} It is renamed to .damaged and passed over.")
             self.path(step).replace(self.path(step).with_suffix(".damaged"))
             return None
 

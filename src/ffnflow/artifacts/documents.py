@@ -4,12 +4,13 @@ import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ffnflow.artifacts.atomic import atomic_path, write_text
 from ffnflow.errors import UserError
+from ffnflow.settings.base import Settings
 
 FORMAT_VERSION = 2
 
@@ -50,6 +51,19 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
         raise UserError(f"The {kind} file {path} does not exist.") from None
     except ValueError as error:
         raise DamagedFile(f"The {kind} file {path} is damaged: {error}.") from None
+
+
+class Document(Settings):
+    """A JSON file with fixed keys."""
+
+    kind: ClassVar[str]
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.kind, self.model_dump(mode="json"))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(**read_json(path, cls.kind))
 
 
 def write_archive(

@@ -1,14 +1,14 @@
 """A job's record of how it ended. Retries and the report read it; a killed job leaves none."""
 
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from ffnflow.artifacts.documents import read_json, write_json
+from ffnflow.artifacts.documents import Document
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Document):
+    kind = "outcome"
+
     status: Literal["done", "progressed", "stalled", "refused", "crashed"]
     message: str = ""
     ranks: int = 1
@@ -16,10 +16,7 @@ class Outcome:
     cpu_seconds: float = 0  # of all ranks
     peak_mb: float = 0  # of the largest rank
 
-    def write(self, path: Path) -> None:
-        write_json(path, "outcome", asdict(self))
-
     @staticmethod
-    def read(path: Path) -> "Outcome | None":
+    def if_written(path: Path) -> "Outcome | None":
         written = path.exists() and path.stat().st_size  # Snakemake creates missing logs, empty
-        return Outcome(**read_json(path, "outcome")) if written else None
+        return Outcome.read(path) if written else None

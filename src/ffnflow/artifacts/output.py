@@ -1,7 +1,6 @@
 """The one resumable output. It grows in a hidden draft, and gets its name only when it is whole."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,10 +13,9 @@ from ffnflow.artifacts.files import inventory
 from ffnflow.artifacts.parts import EVERYTHING, JobShare, Journal
 from ffnflow.artifacts.provenance import Provenance
 from ffnflow.errors import UserError
+from ffnflow.log import warn
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.lock import Lock
-
-log = logging.getLogger(__name__)
 
 OtherResult = Literal["refuse", "overwrite", "set aside"]
 
@@ -120,7 +118,7 @@ class Output:
 
     def set_aside(self, old: Path) -> None:
         aside = old.rename(atomic.free_name(self.path.resolve()))
-        log.warning(f"The earlier {old} is kept as {aside}. Delete it if you do not need it.")
+        warn(f"The earlier {old} is kept as {aside}. Delete it if you do not need it.")
 
     def tidy_up(self) -> None:
         """Once the result is current."""
@@ -149,7 +147,7 @@ class Output:
             return True
         self._check_replaceable()
         for other in set(self.draft.parent.glob("[!.]*")) - {self.draft}:
-            log.warning(f"Warning: {other} is unfinished work for other inputs. You may delete it.")
+            warn(f"{other} is unfinished work for other inputs. You may delete it.")
         return False
 
     def _is_taken(self) -> bool:

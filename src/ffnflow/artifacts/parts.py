@@ -1,6 +1,5 @@
 """Long work in numbered parts: shared among ranks, shown as it goes, and never done twice."""
 
-import logging
 import operator
 import threading
 import time
@@ -14,10 +13,9 @@ import numpy as np
 
 from ffnflow import layout
 from ffnflow.errors import InterruptedRun
+from ffnflow.log import log
 from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.progress import Progress
-
-log = logging.getLogger(__name__)
 
 
 class JobShare(NamedTuple):

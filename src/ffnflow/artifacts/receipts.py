@@ -48,9 +48,8 @@ class Receipt:
         if changes:
             return [f"{change} has changed" for change in changes]
         outputs = self._stored["outputs"].items()
-        return [
-            f"{name} is not as written" for name, was in outputs if inventory(Path(name)) != was
-        ]
+        damaged = [name for name, was in outputs if inventory(Path(name)) != was]
+        return [f"{name} is not as written" for name in damaged]
 
     def renew(self) -> None:
         """Remembers the digests under their new keys."""

@@ -4,14 +4,12 @@ import hashlib
 import math
 import random
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from ffnflow.artifacts.documents import read_json, write_json
+from ffnflow.artifacts.documents import Document
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Tiles, Vec3, VoxelSize
-from ffnflow.settings.base import Settings
 from ffnflow.settings.cards import Normalisation
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.volumes.labelled import LabelledVolume
@@ -29,7 +27,9 @@ class ChannelStatistics(Scale):
     digest: str
 
 
-class VolumeStatistics(Settings):
+class VolumeStatistics(Document):
+    kind = "volume"
+
     source: VolumeSource
     voxel_size: VoxelSize | None
     channels: list[ChannelStatistics]
@@ -38,13 +38,6 @@ class VolumeStatistics(Settings):
     surroundings_digest: str | None = None  # of image that lies too far out to be measured
     labelled_voxels: int
     equalised: bool = False
-
-    def write(self, path: Path) -> None:
-        write_json(path, "volume", self.changed())
-
-    @staticmethod
-    def read(path: Path) -> "VolumeStatistics":
-        return VolumeStatistics(**read_json(path, "volume"))
 
     def seen_by(self, model: Normalisation | None, membrane: bool) -> "VolumeStatistics":
         """A model trained with one fixed scale keeps it, unless this volume was given its own."""

@@ -18,9 +18,8 @@ def training_provenance(identity: dict[str, Any], wanted: Provenance) -> Provena
             inputs[key] = identity[key]["content"]
     for volume in (key for key in identity if key.startswith("volume")):
         inputs |= {f"{volume}.{key}": facts for key, facts in identity[volume].items()}
-    settings = {
-        key: identity[key] for key in identity.keys() & wanted.settings.keys() - inputs.keys()
-    }
+    kept = identity.keys() & wanted.settings.keys() - inputs.keys()
+    settings = {key: identity[key] for key in kept}
     later = {key for key in wanted.inputs if key.endswith(("network's code", "surroundings"))}
     return Provenance(1, settings, inputs | {key: wanted.inputs[key] for key in later})
 

@@ -1,6 +1,5 @@
 """The image of a training example, for every task: read, deform, change grey values, normalise."""
 
-import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -10,11 +9,10 @@ from ffnflow.augment import grey
 from ffnflow.augment.transform import Cut
 from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3
+from ffnflow.log import warn
 from ffnflow.settings.augment import Augment
 from ffnflow.volumes.normalised import NormalisedVolume
 from ffnflow.volumes.volume import open_volume
-
-log = logging.getLogger(__name__)
 
 _WHITE = {"uint8": 255, "uint16": 65535}
 
@@ -66,4 +64,4 @@ def check_grey_range(statistics: VolumeStatistics, norm_factor: float | None) ->
         cure = "Shift the image to start at 0." if found.lowest < 0 else cure
         raise UserError(f"{facts}, but augmenting grey values needs 0 to {1 / factor:g}. {cure}")
     if found.highest * factor < 0.25:  # such as 12 bits in uint16
-        log.warning(f"Warning: {facts}, but is augmented as if white were {1 / factor:g}. {cure}")
+        warn(f"{facts}, but is augmented as if white were {1 / factor:g}. {cure}")

@@ -9,6 +9,7 @@ from typing import Any
 from ffnflow import layout
 from ffnflow.artifacts.groups import PREDICTION, SEGMENTATION, Format
 from ffnflow.artifacts.models import check_trusted, read_card
+from ffnflow.artifacts.output import OtherResult
 from ffnflow.artifacts.segmentations import blocks_of
 from ffnflow.cli.parser import given
 from ffnflow.errors import UserError
@@ -19,22 +20,13 @@ from ffnflow.inference.pilot import pilot
 from ffnflow.runtime.machine import Machine
 from ffnflow.settings.base import explained
 from ffnflow.settings.cards import ModelCard
-from ffnflow.settings.segmentation import (
-    AgglomerationSettings,
-    BlockSettings,
-    ClassSettings,
-    FloodSettings,
-)
+from ffnflow.settings.segmentation import BlockSettings, SegmentationSettings
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.stages.applying import method_of
+from ffnflow.stages.apply_model import method_of
 from ffnflow.tasks.lookup import task_named
 
 _OF_AN_IMAGE = ("box", "mean", "stddev", "voxel_size", "exclude", "membrane")
-_OF_A_MODEL = [
-    *ClassSettings.model_fields,
-    *AgglomerationSettings.model_fields,
-    *FloodSettings.model_fields,
-]
+_OF_A_MODEL = SegmentationSettings.model_fields.keys() - BlockSettings.model_fields.keys()
 
 
 def predict(arguments: argparse.Namespace) -> None:
@@ -59,10 +51,8 @@ def segment(arguments: argparse.Namespace) -> None:
     method = _method(arguments, SEGMENTATION, blocks if in_blocks else None)
     if not in_blocks and (stored := blocks_of(_output(arguments))):
         as_before = replace(method, blocks=method.image.blocks(stored))
-        if (
-            not arguments.overwrite
-            or Driver(as_before, _output(arguments), machine).output.holds_result()
-        ):
+        earlier = Driver(as_before, _output(arguments), machine).output
+        if not arguments.overwrite or earlier.holds_result():
             method = as_before
     if machine.comm.size > 1 and (arguments.pilot or method.blocks.is_whole):
         raise UserError("Ranks share the blocks of a whole run. Add --block, or leave out mpiexec.")
@@ -80,13 +70,8 @@ def _output(arguments: argparse.Namespace) -> Path:
 
 def _apply(method: Method, arguments: argparse.Namespace, batch_size: int | None = None) -> None:
     machine, path = Machine.here(arguments.comm), _output(arguments)
-    driver = Driver(
-        method,
-        path,
-        machine,
-        "overwrite" if arguments.overwrite else "refuse",
-        batch_size=batch_size,
-    )
+    other_result: OtherResult = "overwrite" if arguments.overwrite else "refuse"
+    driver = Driver(method, path, machine, other_result, batch_size=batch_size)
     driver.output.inputs = [*driver.output.inputs, Path(arguments.paths[0]).expanduser()]
     machine.listen_for_stop()
     driver.run()
@@ -102,9 +87,8 @@ def _method(arguments: argparse.Namespace, kind: Format, blocks: BlockSettings |
         )
     check_trusted(model, card, arguments.network, "--network")
     with explained(arguments.command):
-        source = VolumeSource(
-            name="image", image=arguments.paths[1], **given(arguments, _OF_AN_IMAGE)
-        )
+        image = {"image": arguments.paths[1], **given(arguments, _OF_AN_IMAGE)}
+        source = VolumeSource(name="image", **image)
         card = _changed(card, given(arguments, _OF_A_MODEL))
     return method_of(model, card, source, blocks)
 

@@ -71,9 +71,8 @@ def _usable_headers(data: dict[str, Any], problems: list[str]) -> Iterator[Heade
     for given in rows if isinstance(rows, list) and len(rows) <= limits.VOLUMES else ():
         with noting(problems), suppress(ValueError):
             row = VolumeRow.model_validate(given)
-            yield read_header(
-                row, [key for key, to in row.references.items() if to.startswith("runs.")]
-            )
+            predicted = [key for key, to in row.references.items() if to.startswith("runs.")]
+            yield read_header(row, predicted)
 
 
 def _is_quick_to_read(header: Header) -> bool:
@@ -109,11 +108,10 @@ def _scan(
         if is_used and (job := run.task.partition_job(header, plan.config)):
             margin = run.task.run.geometry.margin
             with noting(problems):
-                count = (
-                    _class_centres(volume, job.classes, margin)
-                    if job.classes
-                    else _object_centres(volume, job, margin, sizes())
-                )
+                if job.classes:
+                    count = _class_centres(volume, job.classes, margin)
+                else:
+                    count = _object_centres(volume, job, margin, sizes())
                 columns[f"centres of {name}"] = f"{count:,}"
     return columns
 
@@ -153,10 +151,8 @@ def _costs(plan: Plan) -> pd.DataFrame:
         jobs[rule] += 1
         disk[rule] += round(planned.disk_bytes)
         ranks[rule] = max(ranks[rule], planned.ranks)
-        memory[rule] = max(
-            memory[rule],
-            site.rules[rule].memory_mb + (planned.data_bytes + planned.chief_bytes) // 2**20,
-        )
+        for_data = (planned.data_bytes + planned.chief_bytes) // 2**20
+        memory[rule] = max(memory[rule], site.rules[rule].memory_mb + for_data)
     return pd.DataFrame(
         {
             "rule": rule,

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 
+from ffnflow.cli.parser import given
 from ffnflow.runtime.machine import Machine, import_tensorflow
 
 
@@ -10,11 +11,8 @@ def import_checkpoint(arguments: argparse.Namespace) -> None:
     import_tensorflow()
     from ffnflow.compat.checkpoint import import_checkpoint
 
-    import_checkpoint(
-        arguments.prefix,
-        arguments.model,
-        {key: getattr(arguments, key) for key in ("fov", "deltas", "mean", "stddev", "voxel_size")},
-    )
+    facts = given(arguments, ("fov", "deltas", "mean", "stddev", "voxel_size"))
+    import_checkpoint(arguments.prefix, arguments.model, facts)
 
 
 def run_compat(arguments: argparse.Namespace) -> None:

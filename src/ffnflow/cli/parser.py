@@ -8,14 +8,9 @@ from typing import Any
 
 import ffnflow
 from ffnflow import layout
+from ffnflow.settings import segmentation
 from ffnflow.settings.base import Settings
 from ffnflow.settings.exports import ExportSettings
-from ffnflow.settings.segmentation import (
-    AgglomerationSettings,
-    BlockSettings,
-    ClassSettings,
-    FloodSettings,
-)
 
 STAGES = {
     "partitions": "Class the voxels of each volume.",
@@ -43,11 +38,8 @@ def _add_fields(parser: Any, settings: type[Settings], *without: str) -> None:
     """An option for each key. Its value stays text until the settings validate it."""
     for key, field in settings.model_fields.items():
         if key not in without:
-            action = (
-                argparse.BooleanOptionalAction
-                if field.annotation in (bool, bool | None)
-                else "store"
-            )
+            is_switch = field.annotation in (bool, bool | None)
+            action = argparse.BooleanOptionalAction if is_switch else "store"
             meaning = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", field.description or "")  # without links
             parser.add_argument(f"--{key.replace('_', '-')}", action=action, help=meaning)
 
@@ -73,7 +65,7 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", help=_PATHS_HELP)
     parser.add_argument("--run", help="with CONFIG: only this run")
     _add_image_options(parser)
-    _add_fields(parser, ClassSettings)
+    _add_fields(parser, segmentation.ClassSettings)
 
 
 def _add_segment_options(parser: argparse.ArgumentParser) -> None:
@@ -84,15 +76,12 @@ def _add_segment_options(parser: argparse.ArgumentParser) -> None:
     add("--membrane", metavar="VOLUME", help="for a model that reads a membrane map")
     add("--pilot", action="store_true", help="try one block, and print what all will cost")
     _add_image_options(parser)
-    _add_fields(
-        parser.add_argument_group("Large volumes", "Ranks of mpiexec share the blocks."),
-        BlockSettings,
-    )
-    for title, settings in (("Affinity models", AgglomerationSettings), ("FFNs", FloodSettings)):
-        group = parser.add_argument_group(
-            title, "What the model has saved comes before these defaults."
-        )
-        _add_fields(group, settings, "threshold")
+    group = parser.add_argument_group("Large volumes", "Ranks of mpiexec share the blocks.")
+    _add_fields(group, segmentation.BlockSettings)
+    remark = "What the model has saved comes before these defaults."
+    group = parser.add_argument_group("Affinity models", remark)
+    _add_fields(group, segmentation.AgglomerationSettings, "threshold")
+    _add_fields(parser.add_argument_group("FFNs", remark), segmentation.FloodSettings, "threshold")
 
 
 def _add_score_options(parser: argparse.ArgumentParser) -> None:
@@ -125,27 +114,23 @@ def _add_view_options(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "ffnflow", description="Train and evaluate networks for connectomics.", allow_abbrev=False
-    )
+    summary = "Train and evaluate networks for connectomics."
+    parser = argparse.ArgumentParser("ffnflow", description=summary, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"ffnflow {ffnflow.__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, function: str, summary: str, **options: Any) -> argparse.ArgumentParser:
         """`function` lies in this package."""
-        own = subparsers.add_parser(
-            name, help=summary, description=summary, allow_abbrev=False, **options
-        )
+        options |= {"help": summary, "description": summary, "allow_abbrev": False}
+        own = subparsers.add_parser(name, **options)
         own.set_defaults(function=function, run=None)
         return own
 
     init = command("init", "setting_up:init", "Write a starter project, with the SLURM profile.")
     init.add_argument("folder", metavar="DIR", type=Path)
     _add_config(command("check", "check:check", "List a config's problems, and what it will take."))
-    inspect = command(
-        "inspect", "inspect:inspect", "Show what a volume, model or other file holds."
-    )
-    inspect.add_argument("file", metavar="FILE")
+    summary = "Show what a volume, model or other file holds."
+    command("inspect", "inspect:inspect", summary).add_argument("file", metavar="FILE")
     doctor = command("doctor", "doctor:doctor", "Try TensorFlow, GPUs, MPI and Horovod.")
     doctor.add_argument("--profile", type=Path, help="in a small job of this folder, such as slurm")
     command("add-horovod", "setting_up:add_horovod", "Build Horovod into this environment.")
@@ -173,18 +158,13 @@ def build_parser() -> argparse.ArgumentParser:
     usage = "ffnflow segment MODEL IMAGE OUT [options]"
     _add_segment_options(command("segment", "applying:segment", summary, usage=usage))
     _add_score_options(command("score", "results:score", "Compare a segmentation with the truth."))
-    _add_export_options(
-        command("export", "results:export", "Write a volume for Neuroglancer or webKnossos.")
-    )
-    _add_view_options(
-        command("view", "results:view", "Show an image and its labels in Neuroglancer.")
-    )
+    summary = "Write a volume for Neuroglancer or webKnossos."
+    _add_export_options(command("export", "results:export", summary))
+    summary = "Show an image and its labels in Neuroglancer."
+    _add_view_options(command("view", "results:view", summary))
 
-    importer = command(
-        "import-checkpoint",
-        "originals:import_checkpoint",
-        "Turn a TF1 FFN checkpoint into a saved model.",
-    )
+    summary = "Turn a TF1 FFN checkpoint into a saved model."
+    importer = command("import-checkpoint", "originals:import_checkpoint", summary)
     importer.add_argument("prefix", metavar="PREFIX", help="such as model.ckpt-27465036")
     importer.add_argument("model", metavar="MODEL", type=Path, help="the folder to write")
     for flag in ("--fov", "--deltas"):
@@ -193,11 +173,9 @@ def build_parser() -> argparse.ArgumentParser:
     importer.add_argument("--stddev", required=True)
     importer.add_argument("--voxel-size", metavar="Z,Y,X", help="of its training volume, in nm")
 
-    compat = command(
-        "compat", "originals:run_compat", "Run a stage with the flags of the original tools."
-    )
-    compat.add_argument(
-        "tool", choices=("compute_partitions", "build_coordinates", "train", "train_mask")
-    )
+    summary = "Run a stage with the flags of the original tools."
+    compat = command("compat", "originals:run_compat", summary)
+    tools = "compute_partitions", "build_coordinates", "train", "train_mask"
+    compat.add_argument("tool", choices=tools)
     compat.add_argument("flags", nargs=argparse.REMAINDER, help="`--help` lists them")
     return parser

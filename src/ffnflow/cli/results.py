@@ -43,13 +43,8 @@ def export(arguments: argparse.Namespace) -> None:
     machine = Machine.here(arguments.comm)
     if settings.format != "webknossos":  # which has no blocks to finish
         machine.listen_for_stop()
-    export(
-        arguments.volume,
-        arguments.output.expanduser().absolute(),
-        settings,
-        machine,
-        arguments.overwrite,
-    )
+    path = arguments.output.expanduser().absolute()
+    export(arguments.volume, path, settings, machine, arguments.overwrite)
 
 
 def view(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,6 @@
 """The commands that take a config: the whole workflow, or one stage of it by hand."""
 
 import argparse
-import logging
 import os
 import shlex
 import sys
@@ -12,6 +11,7 @@ from ffnflow import layout
 from ffnflow.artifacts import checkpoint_folders
 from ffnflow.artifacts.receipts import Receipt
 from ffnflow.errors import UserError, suggest
+from ffnflow.log import log, warn
 from ffnflow.planning.launch import mpiexec
 from ffnflow.planning.plan import Plan
 from ffnflow.planning.planned import PlannedJob
@@ -20,8 +20,6 @@ from ffnflow.runtime.machine import Machine
 from ffnflow.settings.config import Config, parse_config
 from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.stages.runner import run_job
-
-log = logging.getLogger(__name__)
 
 _RULES = {
     "partitions": ("compute_partitions",),
@@ -70,7 +68,7 @@ def run_stage(arguments: argparse.Namespace) -> None:
     stage, run, comm = arguments.command, arguments.run, arguments.comm
     plan = Plan(config := parse_config(read_yaml(arguments.config), str(arguments.config)))
     for warning in plan.warnings:
-        log.warning(f"Warning: {warning}")
+        warn(warning)
     if run is None and stage in ("train", "evaluate") and len(config.runs) > 1:
         raise UserError(f"Choose a run with --run: {', '.join(config.runs)}.")
     wanted = [plan.job(rule, label) for rule in _RULES[stage] for label in plan.labels(rule)]

@@ -1,6 +1,5 @@
 """The flags of the original build_coordinates.py, and of its MPI fork."""
 
-import logging
 import math
 import shutil
 import tempfile
@@ -14,11 +13,10 @@ from ffnflow.artifacts.atomic import atomic_path
 from ffnflow.artifacts.partitions import open_partitions
 from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.compat.flags import Flags, named_volumes, refuse_overwriting
+from ffnflow.log import log
 from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.base import Extent
-
-log = logging.getLogger(__name__)
 
 
 class CoordinateFlags(Flags):

@@ -1,6 +1,5 @@
 """Reads checkpoints of the original TF1 network."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,13 @@ from pydantic import PositiveFloat
 from ffnflow.artifacts.documents import Arrays
 from ffnflow.artifacts.models import save_model
 from ffnflow.errors import UserError
+from ffnflow.log import log
 from ffnflow.models import weights
 from ffnflow.settings.base import Extent, Nanometres, OddSize, Settings, explained
 from ffnflow.settings.cards import FfnCard, Normalisation
 from ffnflow.settings.ffn import FfnRun, Thresholds
 from ffnflow.settings.networks import StandardNetwork
 from ffnflow.tasks.ffn.network import build_network
-
-log = logging.getLogger(__name__)
 
 _VARIABLE = re.compile(r"seed_update/(conv\w+)/(weights|biases)")
 _KERAS_NAMES = {"weights": "kernel", "biases": "bias"}
@@ -31,7 +29,7 @@ class _Facts(Settings):
     deltas: Extent
     mean: float
     stddev: PositiveFloat
-    voxel_size: Nanometres | None
+    voxel_size: Nanometres | None = None
 
 
 def read_checkpoint(prefix: str) -> tuple[Arrays, int]:

@@ -1,6 +1,5 @@
 """The flags of the original compute_partitions.py."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +11,13 @@ from ffnflow.artifacts.partitions import write_partitions
 from ffnflow.compat.flags import ExtentFromXyz, Flags, refuse_overwriting
 from ffnflow.errors import UserError
 from ffnflow.geometry import show, vec3
+from ffnflow.log import log
 from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.base import Ids, Listed
 from ffnflow.settings.stages import DEFAULT_THRESHOLDS, ClassThresholds, Sphere
 from ffnflow.volumes.labelled import check_labels
 from ffnflow.volumes.volume import open_volume
-
-log = logging.getLogger(__name__)
 
 
 class PartitionFlags(Flags):

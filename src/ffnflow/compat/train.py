@@ -1,6 +1,5 @@
 """`ffnflow compat train`: the one loop, driven by the original trainer's flags."""
 
-import logging
 import math
 import operator
 import time
@@ -23,6 +22,7 @@ from ffnflow.artifacts.documents import below
 from ffnflow.compat import train_inputs, train_records
 from ffnflow.compat.train_flags import TrainFlags
 from ffnflow.errors import UserError
+from ffnflow.log import log, warn
 from ffnflow.metrics.counts import Counts
 from ffnflow.models import weights
 from ffnflow.planning.runs import problems
@@ -36,8 +36,6 @@ from ffnflow.training import loop
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
-
-log = logging.getLogger(__name__)
 
 _LOG_STEPS, _VALIDATION_WINDOW = 20, 500
 _TOPUP_START = "topup_start"
@@ -84,7 +82,7 @@ def _train(
         f"{folder}. Workers: {run.workers}. Backend: {session.backend.name}."
     )
     if team.servers:
-        log.warning("Asynchronous training depends on timing, so no two runs give the same result.")
+        warn("Asynchronous training depends on timing, so no two runs give the same result.")
     if comm.rank == 0:
         settings = {"flags": flags.model_dump(mode="json"), "run": run.model_dump(mode="json")}
         write_text(folder / f"flags.{int(time.time())}", yaml.safe_dump(settings, sort_keys=False))

@@ -1,6 +1,5 @@
 """`ffnflow compat train_mask`: the one loop, driven by the flags of EM_mask's trainer."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +14,7 @@ from ffnflow.artifacts.partitions import BLOCK
 from ffnflow.compat import train_inputs
 from ffnflow.compat.flags import ExtentFromXyz, Flags
 from ffnflow.errors import UserError, suggest
+from ffnflow.log import log
 from ffnflow.planning.runs import problems
 from ffnflow.runtime.devices import claim_device
 from ffnflow.runtime.machine import Machine
@@ -30,8 +30,6 @@ from ffnflow.training.examples import Examples
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
 from ffnflow.volumes.normalised import NormalisedVolume, Scale
-
-log = logging.getLogger(__name__)
 
 _FAULT = "The flags stand for a config (in z,y,x order) with this fault"
 
@@ -123,7 +121,8 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
         step = session.train(examples, machine.stop_request.is_set).now.step
         if comm.rank == 0:
             fixed = Normalisation(mean=scale.mean, stddev=scale.stddev, per_volume=False)
-            card = task_of(run).card(next(iter(volumes.values())).voxel_size, fixed, step)
+            voxel_size = next(iter(volumes.values())).voxel_size
+            card = task_of(run).card(voxel_size=voxel_size, normalisation=fixed, step=step)
             state = below("learner", Checkpoints(folder).read(step)[1])
             save_model(folder / "model", card, model_weights(state))
             log.info(f"Saved {folder / 'model'}, for `ffnflow predict`.")

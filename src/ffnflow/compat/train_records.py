@@ -15,11 +15,8 @@ from ffnflow.training.hooks.timing import step_seconds
 def ratios(counts: Counts, epsilon: float) -> tuple[float, float, float]:
     """Precision, recall and accuracy, with the constant that the original adds below the line."""
     tp, fp, fn, tn = counts["tp"], counts["fp"], counts["fn"], counts["tn"]
-    return (
-        tp / (tp + fp + epsilon),
-        tp / (tp + fn + epsilon),
-        (tp + tn) / (tp + fp + fn + tn + epsilon),
-    )
+    precision, recall = tp / (tp + fp + epsilon), tp / (tp + fn + epsilon)
+    return precision, recall, (tp + tn) / (tp + fp + fn + tn + epsilon)
 
 
 def _append(path: Path, line: str) -> None:

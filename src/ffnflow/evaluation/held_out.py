@@ -23,6 +23,7 @@ class Assessment:
 
 class Scorer(Protocol):
     headline: Sequence[str]  # the scores for the log
+    roles: Sequence[str]  # that it can score
 
     def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
         """Score weights on a role. The choices of `chosen`, their result on validation, hold."""
@@ -53,13 +54,13 @@ def read_held_out(path: Path, normalisation: Normalisation, membrane: bool) -> d
 class BothScorers:
     """Judges a run by its segmentations, and adds patch scores where there are labels."""
 
-    def __init__(self, segments: Scorer, patches: Scorer, labelled_roles: set[str]) -> None:
-        self._segments, self._patches, self._labelled_roles = segments, patches, labelled_roles
+    def __init__(self, segments: Scorer, patches: Scorer) -> None:
+        self._segments, self._patches, self.roles = segments, patches, segments.roles
         self.headline: Sequence[str] = (*patches.headline, *segments.headline)
 
     def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
         whole = self._segments.assess(role, arrays, chosen)
-        if role not in self._labelled_roles:
+        if role not in self._patches.roles:
             return whole
         local = self._patches.assess(role, arrays, chosen)
         result = _merged(local.result, whole.result)

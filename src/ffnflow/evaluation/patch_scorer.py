@@ -32,6 +32,7 @@ class PatchScorer:
         self._card, self._held_out = card, held_out
         self._trainable, self._batch_size = trainable, batch
         self.headline: Sequence[str] = trainable.headline
+        self.roles: Sequence[str] = list(held_out)
 
     def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
         trainable, examples = self._trainable, self._held_out[role]
@@ -53,10 +54,12 @@ def _describe(
     trainable: Trainable, examples: Examples, finished: Sequence[Finished]
 ) -> tuple[dict[str, Any], Arrays]:
     """The scores of a role, of each volume and of each patch; pictures of the best and worst."""
+
+    def merit(example: Finished) -> tuple[float, ...]:
+        return trainable.merit(trainable.scores(example.counts))
+
     by_volume, patches = defaultdict(list), []
-    ranked = sorted(
-        finished, key=lambda one: trainable.merit(trainable.scores(one.counts)), reverse=True
-    )
+    ranked = sorted(finished, key=merit, reverse=True)
     for example in ranked:
         volume, center = examples.locate(example.index)
         by_volume[volume.source.name].append(example)

@@ -1,6 +1,5 @@
 """`ffnflow score`: compares a segmentation with labels or skeletons, block by block."""
 
-import logging
 from collections.abc import Iterator
 from typing import Literal
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, negate, show, vec3
+from ffnflow.log import warn
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
 from ffnflow.metrics.skeletons import count_edges, skeleton_scores
 from ffnflow.segmentation.filling import NearestSegment
@@ -15,8 +15,6 @@ from ffnflow.settings.volumes import SkeletonSource
 from ffnflow.volumes.labelled import check_labels
 from ffnflow.volumes.skeletons import Frame, read_skeletons
 from ffnflow.volumes.volume import Volume, open_volume
-
-log = logging.getLogger(__name__)
 
 Unsegmented = Literal["fill", "exclude", "segment"]
 
@@ -31,7 +29,7 @@ def score(
     shift = _place(segmentation, truth)
     region = truth.box & segmentation.box.shift(shift)
     if region != truth.box:
-        log.warning(f"Warning: {path} covers only {region} of the truth, and is scored there.")
+        warn(f"{path} covers only {region} of the truth, and is scored there.")
 
     def read(box: Box) -> np.ndarray:
         return segmentation.read(box.shift(negate(shift)))
@@ -52,7 +50,7 @@ def score(
 
     coverage, table = segmentation_scores(plain.counts())["coverage"], plain
     if not coverage:  # leaving every voxel out would make it look perfect
-        log.warning(f"Warning: {path} is empty, and is scored as one segment.")
+        warn(f"{path} is empty, and is scored as one segment.")
     elif coverage < 1 and unsegmented != "segment":
         table = Overlaps.total(filled()) if unsegmented == "fill" else plain.segmented()
     scores = segmentation_scores(table.counts()) | {"coverage": coverage}
@@ -74,7 +72,7 @@ def score_skeletons(source: SkeletonSource, path: str, block: Vec3 = _BLOCK) -> 
         box = Box.of_shape(block).shift(vec3(corner)) & segmentation.box
         segments[nodes] = segmentation.read(box)[tuple((voxels[nodes] - corner).T)]
     if not size:
-        log.warning(f"Warning: {path} states no voxel size, so lengths are in voxels.")
+        warn(f"{path} states no voxel size, so lengths are in voxels.")
     return skeleton_scores(count_edges(skeletons, segments, size or (1, 1, 1)))
 
 

@@ -1,8 +1,8 @@
 """Judges a model by its segmentations of whole held-out volumes."""
 
-import logging
 import math
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from ffnflow.evaluation.held_out import Assessment, open_held_out
 from ffnflow.evaluation.segmented import Illustration, Segmented, Truth, scores_of
 from ffnflow.inference.driver import Driver, provenance_of
 from ffnflow.inference.method import Method
+from ffnflow.log import log, warn
 from ffnflow.metrics import objects
 from ffnflow.metrics.counts import Counts
 from ffnflow.runtime.machine import Machine
@@ -23,8 +24,6 @@ from ffnflow.settings.cards import ModelCard, SegmentingCard
 from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.settings.stages import MOST_PICTURES
 from ffnflow.tasks.lookup import task_named
-
-log = logging.getLogger(__name__)
 
 THRESHOLDS = [step / 50 for step in range(1, 51)]
 _MISTAKES = 10  # of each kind
@@ -35,6 +34,7 @@ class _Trial:
     """One candidate's counts, by threshold and volume."""
 
     index: int
+    card: SegmentingCard
     counts: dict[float, dict[str, Counts]]
     threshold: float
     merit: tuple[float, ...]
@@ -54,24 +54,19 @@ class SegmentScorer:
         self._cards: list[SegmentingCard]
         self._cards = [card.model_copy(update={"segmentation": one}) for one in candidates]
         count = sum(map(len, job.segmented.values()))
-        self._truths = {
-            role: {
-                name: Truth(
-                    open_held_out(name, card.normalisation, card.model.membrane, count),
-                    card,
-                    job.skeletons.get(name),
-                )
-                for name in names
-            }
-            for role, names in job.segmented.items()
-        }
+        self.roles: Sequence[str] = list(job.segmented)
+        self._truths: dict[str, dict[str, Truth]] = {role: {} for role in self.roles}
+        for role, names in job.segmented.items():
+            for name in names:
+                volume = open_held_out(name, card.normalisation, card.model.membrane, count)
+                self._truths[role][name] = Truth(volume, card, job.skeletons.get(name))
         self._used: set[Path] = set()
 
     def assess(self, role: str, arrays: Arrays, chosen: Assessment | None) -> Assessment:
         indices = [chosen.result["candidate"]] if chosen else range(len(self._cards))
         trials = [self._try(role, arrays, index, chosen) for index in indices]
         best = max(trials, key=lambda trial: self._merit(trial.counts[trial.threshold]))
-        card = self._cards[best.index]
+        card = best.card
         result, pictures = self._describe(role, arrays, best)
         result["scores"]["sections_alone"] = not card.model.spans_sections
         if card.segmentation.merges:
@@ -79,11 +74,8 @@ class SegmentScorer:
             result["curve"] = [{"threshold": one, **best.scores(one)} for one in best.counts]
         result["candidate"], result["settings"] = best.index, card.segmentation.changed()
         result["trials"] = [
-            {
-                "settings": self._cards[trial.index].segmentation.changed(),
-                "scores": trial.scores(trial.threshold),
-            }
-            for trial in trials
+            {"settings": one.card.segmentation.changed(), "scores": one.scores(one.threshold)}
+            for one in trials
         ]
         return Assessment(best.merit, result, pictures)
 
@@ -93,9 +85,8 @@ class SegmentScorer:
         with atomic_folder(self._files.segmentations) as folder:
             for truths in self._truths.values():
                 for name, truth in truths.items():
-                    path = Path(
-                        shutil.copy(self._cached(card, truth, arrays), folder / f"{name}.h5")
-                    )
+                    path = folder / f"{name}.h5"
+                    shutil.copy(self._cached(card, truth, arrays), path)
                     Driver(_method(card, truth, arrays, threshold), path, self._machine).run()
         for stale in set(self._files.fragments.glob("*")) - self._used:
             discard(stale)
@@ -105,9 +96,7 @@ class SegmentScorer:
         card = self._cards[index]
         settings, threshold = card.segmentation, self._threshold(card, chosen)
         thresholds = THRESHOLDS if settings.merges else [threshold]
-        counts: dict[float, dict[str, Counts]] = {
-            one: {} for one in sorted({*thresholds, threshold})
-        }
+        counts = {one: dict[str, Counts]() for one in sorted({*thresholds, threshold})}
         for name, truth in self._truths[role].items():
             segmented = self._segment(card, truth, arrays)
             for one in counts:
@@ -118,7 +107,7 @@ class SegmentScorer:
         if role == "validation" and settings.threshold is None:
             threshold = best
         # The merit is the best threshold's, so that a given one does not choose another checkpoint.
-        trial = _Trial(index, counts, threshold, merits[best])
+        trial = _Trial(index, card, counts, threshold, merits[best])
         if len(self._cards) > 1 and not chosen:
             scores = trial.scores(threshold)
             figures = (f"{key} {scores[key]:.3f}" for key in self.headline if key in scores)
@@ -135,35 +124,26 @@ class SegmentScorer:
 
     def _describe(self, role: str, arrays: Arrays, trial: _Trial) -> tuple[dict[str, Any], Arrays]:
         """The volumes are segmented again, from the cache, so that one is held at a time."""
-        truths, card, threshold = self._truths[role], self._cards[trial.index], trial.threshold
-        shown: dict[str, list[Illustration]] = {
-            "slices": [],
-            **{kind: [] for kind in objects.KINDS},
-        }
+        truths, card, threshold = self._truths[role], trial.card, trial.threshold
+        shown = defaultdict[str, list[Illustration]](list)
         sizes, total, volumes = Counts(), Counts(), {}
         for name, truth in truths.items():
             segmented, counts = self._segment(card, truth, arrays), trial.counts[threshold][name]
             making = segmented.making(threshold) + {"voxels": counts["voxels"]}
             volumes[name] = {"scores": scores_of(counts), "counts": making}
             if not making["segments"]:
-                log.warning(f"Warning: {name} is left without segments. {describe_filters(making)}")
+                warn(f"{name} is left without segments. {describe_filters(making)}")
             sizes, total = sizes + segmented.by_size(threshold), total + making
             shown["slices"] += segmented.slices(threshold, math.ceil(MOST_PICTURES / len(truths)))
             for kind in objects.KINDS:
                 shown[kind] += segmented.mistakes(threshold, kind, _MISTAKES)
             del segmented
         slices = sorted(shown["slices"], key=lambda one: one.facts["scores"]["voi"])
-        mistakes = [
-            mistake
-            for kind in objects.KINDS
-            for mistake in sorted(shown[kind], key=lambda one: -one.facts["bits"])[:_MISTAKES]
-        ]
-        result = {
-            "scores": trial.scores(threshold),
-            "counts": total,
-            "volumes": volumes,
-            "sizes": objects.recall_by_size(sizes),
-        }
+        mistakes = []
+        for kind in objects.KINDS:
+            mistakes += sorted(shown[kind], key=lambda one: -one.facts["bits"])[:_MISTAKES]
+        result: dict[str, Any] = {"scores": trial.scores(threshold), "counts": total}
+        result |= {"volumes": volumes, "sizes": objects.recall_by_size(sizes)}
         pictures = Arrays()
         for key, listed in (("slices", slices), ("mistakes", mistakes)):
             result[key] = [one.facts for one in listed]

@@ -1,7 +1,6 @@
 """`ffnflow export`: block by block, on any number of ranks, and on from where it was stopped."""
 
 import importlib.util
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 from ffnflow.artifacts import zarrs
 from ffnflow.artifacts.files import content_digest
 from ffnflow.artifacts.groups import EXPORT, SEGMENTATION
-from ffnflow.artifacts.output import Output
+from ffnflow.artifacts.output import OtherResult, Output
 from ffnflow.artifacts.parts import Step, Worker, work_through
 from ffnflow.artifacts.provenance import Provenance, digest
 from ffnflow.artifacts.segmentations import read_merges
@@ -21,14 +20,13 @@ from ffnflow.artifacts.version_1 import array_version
 from ffnflow.errors import UserError
 from ffnflow.export import meshes, pyramids, webknossos
 from ffnflow.geometry import Box, Tiles, VoxelSize, negate, vec3
+from ffnflow.log import log
 from ffnflow.runtime.machine import Machine
 from ffnflow.segmentation.agglomeration import segments_of
 from ffnflow.settings.exports import ExportSettings
 from ffnflow.volumes.labelled import check_labels
 from ffnflow.volumes.references import location, split_options, split_reference
 from ffnflow.volumes.volume import Volume, open_volume
-
-log = logging.getLogger(__name__)
 
 _REVISION = 1  # raise it when the same settings give another export
 _MOST_MESHED = 1 << 30  # voxels
@@ -58,9 +56,8 @@ def export(
 ) -> None:
     source, comm = _open(reference, settings), machine.comm
     provenance = comm.ask_chief(_provenance, reference, source, settings)
-    output = Output(
-        path, EXPORT, provenance, [location(reference)], "overwrite" if overwrite else "refuse"
-    )
+    other_result: OtherResult = "overwrite" if overwrite else "refuse"
+    output = Output(path, EXPORT, provenance, [location(reference)], other_result)
     if "made_from" in EXPORT.stamp_of(path):
         output.version_1_digest = digest([array_version(reference), settings.changed()])
     with output.writing(comm):
@@ -120,15 +117,13 @@ def _open(reference: str, settings: ExportSettings) -> _Source:
 
 def _write_agglomerates(source: _Source, settings: ExportSettings, folder: Path) -> None:
     path = split_reference(source.volume.reference)[0]
-    threshold = (
-        source.volume.attributes["threshold"] if settings.threshold is None else settings.threshold
-    )
+    if (threshold := settings.threshold) is None:
+        threshold = source.volume.attributes["threshold"]
     count, (merges, scores) = read_merges(path)
     lookup, kept = segments_of(count, (merges, scores), threshold), scores > threshold
     positions = webknossos.fragment_positions(open_volume(f"{path}:fragments"), count)
-    tables = webknossos.agglomerate_tables(
-        lookup, (merges[kept], scores[kept]), positions + source.box.start
-    )
+    positions = positions + source.box.start
+    tables = webknossos.agglomerate_tables(lookup, (merges[kept], scores[kept]), positions)
     webknossos.write_tables(folder, tables)
 
 
@@ -137,11 +132,8 @@ def _write_pyramid(
 ) -> None:
     is_ome, folder, comm = settings.format == "ome-zarr", output.draft, machine.comm
     scales = list(pyramids.levels(source.volume.box if is_ome else source.box, source.voxel_size))
-    create = (
-        pyramids.ome_level
-        if is_ome
-        else partial(pyramids.precomputed_level, labels=source.is_labels)
-    )
+    precomputed_level = partial(pyramids.precomputed_level, labels=source.is_labels)
+    create = pyramids.ome_level if is_ome else precomputed_level
 
     def create_all() -> list[Any]:
         return [create(folder, number, level, source.dtype) for number, level in enumerate(scales)]
@@ -162,10 +154,8 @@ def _write_pyramid(
     def mesh(index: int) -> None:
         block = blocks[0][index]
         box = Box(block.start, block.grow((1, 1, 1)).stop) & scales[0].box
-        labels = arrays[0][box.slices].read().result()
-        meshes.write_meshes(
-            folder, index, labels, box.start, source.voxel_size, settings.meshes or ()
-        )
+        labels, ids = arrays[0][box.slices].read().result(), settings.meshes or ()
+        meshes.write_meshes(folder, index, labels, box.start, source.voxel_size, ids)
 
     def share_out(what: str, count: int, do: Callable[[int], None]) -> None:
         step = Step(what, f"blocks of {what}", count, lambda: Worker(do))

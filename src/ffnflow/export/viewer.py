@@ -1,6 +1,5 @@
 """Volumes as layers of a Neuroglancer that is served on loopback."""
 
-import logging
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,12 +10,11 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, VoxelSize, show
+from ffnflow.log import log
 from ffnflow.volumes.labelled import check_labels
 from ffnflow.volumes.preparation import sample_of
 from ffnflow.volumes.references import split_reference
 from ffnflow.volumes.volume import Volume, open_volume
-
-log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _MOST_MESHED = 1 << 26  # voxels; Neuroglancer meshes only what is in memory

@@ -1,6 +1,5 @@
 """Applies a model to a volume: in parts, on any number of ranks, and on from where it stopped."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from ffnflow.geometry import Box, Vec3, round_up, vec3
 from ffnflow.inference import version_1
 from ffnflow.inference.method import Method
 from ffnflow.inference.stitcher import Stitcher
+from ffnflow.log import log, warn
 from ffnflow.runtime.machine import Machine, import_tensorflow
 from ffnflow.segmentation.agglomeration import segments_of
 from ffnflow.settings import limits
@@ -29,8 +29,6 @@ from ffnflow.settings.cards import AnyCard
 from ffnflow.settings.jobs import ApplyJob
 from ffnflow.settings.segmentation import BlockSettings, GraphSettings
 from ffnflow.volumes.references import location
-
-log = logging.getLogger(__name__)
 
 _SHARD_OF_WHOLE = 256
 # A new threshold changes only the labels, which follow from the stored graph.
@@ -108,8 +106,8 @@ class Driver:
         is_held = blocks.is_whole and self.method.kind == SEGMENTATION
         image.volume.scales = self.machine.comm.ask_chief(image.scales, is_held)
         if image.volume.image_volume.is_slow and max(blocks.counts[1:]) > 2:
-            log.warning(
-                f"Warning: each block reads whole sections of {image.source.image}. The workflow "
+            warn(
+                f"each block reads whole sections of {image.source.image}. The workflow "
                 "copies such an image to Zarr first, and so can `ffnflow export`."
             )
 
@@ -122,9 +120,8 @@ class Driver:
         if not part and blocks.is_whole:
             part = vec3(min(n, _SHARD_OF_WHOLE) for n in round_up(blocks.size, (64, 64, 64)))
         shape, shard = (*image.box.shape, *channels), (*(part or blocks.size), *channels)
-        array = zarrs.create_sharded_array(
-            folder, shape, dtype, shard, image.placement | attributes
-        )
+        attributes = image.placement | attributes
+        array = zarrs.create_sharded_array(folder, shape, dtype, shard, attributes)
         return array.translate_to[*image.box.start, *(0 for _ in channels)]
 
     def write(self, array: Any, box: Box, values: np.ndarray) -> None:
@@ -169,7 +166,7 @@ class Driver:
         if "seeds" in tally:
             log.info(f"{describe_filters(tally)} That took {tally.get('passes', 0):,} passes.")
         if not fragments:
-            log.warning("Warning: the segmentation is empty.")
+            warn("the segmentation is empty.")
         log.info(
             f"{path} has {segments_of(fragments, merges, threshold).max():,} segments of "
             f"{fragments:,} fragments, at the threshold {threshold:g}."
@@ -194,7 +191,7 @@ class Driver:
         return output
 
     def _find_shorter(self, path: Path) -> tuple[Method, Path] | None:
-        fitting = (
-            one for one in self.method.shorter() if self._output_of(one, path).holds_result()
-        )
-        return next(((one, path) for one in fitting), None)
+        for method in self.method.shorter():
+            if self._output_of(method, path).holds_result():
+                return method, path
+        return None

@@ -1,7 +1,6 @@
 """The part of a volume that a model is applied to, as that model sees it."""
 
 import functools
-import logging
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from ffnflow.artifacts.files import listing, listing_digest
 from ffnflow.artifacts.statistics import image_digest, of_image
 from ffnflow.errors import UserError
 from ffnflow.geometry import Blocks, Box, VoxelSize, show
+from ffnflow.log import log, warn
 from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import VolumeSource
@@ -17,8 +17,6 @@ from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume, Scale
 from ffnflow.volumes.references import split_options, split_reference, without_equalising
 from ffnflow.volumes.volume import open_volume
-
-log = logging.getLogger(__name__)
 
 _MOST_DIGESTED = 1 << 30  # voxels; more are too many to read twice
 _SHARE_OF_CACHE = 16
@@ -45,7 +43,7 @@ class Image:
         self.voxel_size: VoxelSize = ours or card.voxel_size or (1, 1, 1)
         if card.voxel_size and not np.allclose(self.voxel_size, card.voxel_size, rtol=0.1):
             learnt, given = show(card.voxel_size), show(self.voxel_size)
-            log.warning(f"Warning: the model learnt voxels of {learnt} nm, not {given}.")
+            warn(f"the model learnt voxels of {learnt} nm, not {given}.")
         self._scale_is_in_doubt = source.mean is None
 
     def scales(self, is_whole: bool) -> list[Scale]:
@@ -64,8 +62,8 @@ class Image:
             raise UserError(f"{self.source.image} holds NaN or infinite values in {box}.")
         if self._scale_is_in_doubt and abs(shift := float(channels[..., 0].mean())) > 20:
             self._scale_is_in_doubt = False
-            log.warning(
-                f"Warning: {self.source.image} has grey values around "
+            warn(
+                f"{self.source.image} has grey values around "
                 f"{scale.mean + shift * scale.stddev:g}, and the model learnt ones around "
                 f"{scale.mean:g}. Give this volume its own mean and stddev."
             )
@@ -96,22 +94,17 @@ class Image:
     def content(self) -> dict[str, Any]:
         """What a result's provenance notes of it. The names of the files play no part."""
         source, volume = self.source, self.volume
+        scale: Any = {"mean": True, "stddev": True, "membrane": {"mean", "stddev"}}
         facts = {
-            "the box": [
-                str(self.box.shift(volume.offset)),
-                str(volume.image_box.shift(volume.offset)),
-            ],
+            "the box": [str(box.shift(volume.offset)) for box in (self.box, volume.image_box)],
             "the image's place": self.placement,
-            "the grey scale": source.model_dump(
-                include={"mean": True, "stddev": True, "membrane": {"mean", "stddev"}}
-            ),
+            "the grey scale": source.model_dump(include=scale),
             "equalising": volume.image_volume.is_equalised,
         }
         if self.box.voxels <= _MOST_DIGESTED:
             plain = source.model_copy(update={"image": without_equalising(source.image)})
-            return facts | {
-                "the image": image_digest(LabelledVolume(plain), 2 if source.membrane else 1)
-            }
+            channels = 2 if source.membrane else 1
+            return facts | {"the image": image_digest(LabelledVolume(plain), channels)}
         listings = {key: _listing_of(reference) for key, reference in source.references.items()}
         return facts | {"the image": [listings, source.exclude and source.exclude.ids]}
 

@@ -33,6 +33,8 @@ class Stitcher:
         self._blocks = driver.method.blocks
         self._threshold = driver.method.card.segmentation.threshold_or_usual
         self._patch = driver.output.work / f"threshold-{self._threshold!r}"
+        # It lies in the array, so that no journal outlasts the labels that it speaks of.
+        self._notes = self._patch / "labels" / layout.WORK
 
     def run(self, relabel: bool) -> None:
         started, ask_chief = time.monotonic(), self._comm.ask_chief
@@ -44,10 +46,7 @@ class Stitcher:
         if ask_chief(self._old_threshold) != self._threshold or relabel:
             ask_chief(self._write_lookups)
             labels = Step("labels", "blocks of labels", len(self._blocks), self._label)
-            # The journal lies in the array, so that neither outlasts the other.
-            work_through(
-                labels, Journal(self._patch / "labels" / layout.WORK), self._driver.machine
-            )
+            work_through(labels, Journal(self._notes), self._driver.machine)
             ask_chief(self._take_labels)
         self._driver.seconds["stitch"] = time.monotonic() - started
 
@@ -62,9 +61,8 @@ class Stitcher:
             return arrays
 
         before, edges = join(self._blocks, read, self._comm)
-        self._comm.ask_chief(
-            self._write_graph, before, edges, self._comm.combine(tally, operator.add)
-        )
+        tally = self._comm.combine(tally, operator.add)
+        self._comm.ask_chief(self._write_graph, before, edges, tally)
 
     def _write_graph(self, before: np.ndarray, edges: Edges, tally: Counts) -> None:
         driver, draft = self._driver, self._output.draft
@@ -108,39 +106,34 @@ class Stitcher:
         return self._patch / "lookup" / f"{threshold:g}"
 
     def _label(self) -> Worker:
-        driver, home, old_threshold = (
-            self._driver,
-            self._output.home,
-            self._comm.ask_chief(self._old_threshold),
-        )
+        driver, home = self._driver, self._output.home
+        old_threshold = self._comm.ask_chief(self._old_threshold)
         stored = driver.array(self._patch / "labels", "uint64", threshold=self._threshold)
         fragments = open_volume(f"{home}:fragments")
 
         def write(index: int) -> None:
             box = self._blocks[index].shift(negate(self._blocks.box.start))
             ids = fragments.read(box)
-            driver.write(
-                stored, self._blocks[index], _looked_up(ids, self._lookup(self._threshold))
-            )
+            labels = _looked_up(ids, self._lookup(self._threshold))
+            driver.write(stored, self._blocks[index], labels)
             if old_threshold is not None:
                 as_written = _looked_up(ids, self._lookup(old_threshold))
                 if (open_volume(f"{home}:labels").read(box) != as_written).any():
-                    (self._patch / "labels" / layout.WORK).mkdir(exist_ok=True)
-                    (self._patch / "labels" / layout.WORK / "proofread").touch()
+                    self._notes.mkdir(exist_ok=True)
+                    (self._notes / "proofread").touch()
 
         return Worker(write)
 
     def _take_labels(self) -> None:
         """Labels that someone has changed are never deleted."""
         home = self._output.home
-        is_proofread = (self._patch / "labels" / layout.WORK / "proofread").exists()
+        is_proofread = (self._notes / "proofread").exists()
         is_unchecked = "labels" in members(home) and self._old_threshold() is None
         if home.is_dir():
             zarrs.mark_zarr_group(home / "lookup", {})
         names = [f"lookup/{self._threshold:g}", "labels"]
-        self._output.amend(
-            self._patch, names, keep="labels" if is_proofread or is_unchecked else None
-        )
+        keep = "labels" if is_proofread or is_unchecked else None
+        self._output.amend(self._patch, names, keep)
         if home.is_dir():
             discard(home / "labels" / layout.WORK)
 

@@ -25,11 +25,9 @@ def _of_prediction(method: Method) -> dict[str, Any]:
     shapes: dict[str, tuple[int, ...]] = {CLASSES: image.box.shape}
     if card.segmentation.probabilities:
         shapes[PROBABILITIES] = (*image.box.shape, card.model.classes)
+    facts = card.model_dump(mode="json", exclude={"segmentation"})
     return {
-        "model": [
-            card.model_dump(mode="json", exclude={"segmentation"}),
-            weights_digest(method.weights),
-        ],
+        "model": [facts, weights_digest(method.weights)],
         "image": array_version(image.source.image),
         "scale": [scale.mean, scale.stddev],
         "settings": card.segmentation.changed(),

@@ -3,17 +3,8 @@
 import numpy as np
 
 # Okabe and Ito's colours, which stay distinct with colour blindness. They repeat after class 7.
-_COLOURS = np.array(
-    [
-        (230, 159, 0),
-        (0, 158, 115),
-        (0, 114, 178),
-        (204, 121, 167),
-        (213, 94, 0),
-        (86, 180, 233),
-        (240, 228, 66),
-    ]
-)
+_PALETTE = "e69f00 009e73 0072b2 cc79a7 d55e00 56b4e9 f0e442"
+_COLOURS = np.array([list(bytes.fromhex(colour)) for colour in _PALETTE.split()])
 
 
 def colour(classes: np.ndarray | int) -> np.ndarray:

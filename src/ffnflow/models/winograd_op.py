@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from ffnflow.artifacts.documents import Arrays
-from ffnflow.geometry import FfnGeometry
 from ffnflow.models import weights
 from ffnflow.models.winograd import WinogradNetwork, suits
+from ffnflow.settings.ffn import FfnGeometry
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork
 
 

@@ -23,10 +23,8 @@ def applying_jobs(run: PlannedRun, header: Header, config: Config) -> Iterator[P
         unused.append("membrane")
     if header.row.role != "predict":  # its scale is meant for the runs that learn from it
         unused += ["mean", "stddev"]
-    fields: dict[str, Any] = {
-        "result": f"{run.name}/{header.row.name}",
-        "network": settings.model.code,
-    }
+    result = f"{run.name}/{header.row.name}"
+    fields: dict[str, Any] = {"result": result, "network": settings.model.code}
     if settings.labels_are_classes:
         given, unused = settings.segmentation.model_dump(), [*unused, "exclude"]
         ranks = given.pop("ranks")
@@ -45,20 +43,17 @@ def applying_jobs(run: PlannedRun, header: Header, config: Config) -> Iterator[P
     memory = task.bytes_to_apply(card, blocks, config.segmentation.batch_size)
     count, before = config.segmentation.jobs, list[ApplyJob]()
     for step, step_bytes in zip(shared_steps, memory, strict=False):
-        shares = [
-            step(label=f"{fields['result']}/{k}", share=(k, count), **fields) for k in range(count)
-        ]
+        shares = [step(label=f"{result}/{k}", share=(k, count), **fields) for k in range(count)]
         markers = [job.outputs[0] for job in before]
         yield from (PlannedJob(job, markers, ranks=ranks, data_bytes=step_bytes) for job in shares)
         before = shares
-    last = last_step(label=fields["result"], **fields)
+    last = last_step(label=result, **fields)
+    edges = box.voxels // task.voxels_an_edge if task.voxels_an_edge else 0
     yield PlannedJob(
         last,
         markers=[job.outputs[0] for job in before],
         ranks=ranks,
         data_bytes=_BYTES_TO_STITCH * blocks[0].voxels if shared_steps else memory[0],
-        chief_bytes=_BYTES_AN_EDGE * box.voxels // task.voxels_an_edge
-        if task.voxels_an_edge
-        else 0,
+        chief_bytes=_BYTES_AN_EDGE * edges,
         disk_bytes=task.bytes_stored(last) * box.voxels,
     )

@@ -11,13 +11,11 @@ from ffnflow.settings.volumes import VolumeRow
 
 
 def check_order(config: Config) -> None:
-    needs = {
-        name: [
-            *([run.init_from] if run.init_from in config.runs else []),
-            *(other for row in config.volumes_of(name) for other, _ in config.links(row).values()),
-        ]
-        for name, run in config.runs.items()
-    }
+    needs: dict[str, list[str]] = {}
+    for name, run in config.runs.items():
+        needs[name] = [run.init_from] if run.init_from else []
+        for row in config.volumes_of(name):
+            needs[name] += [other for other, _ in config.links(row).values()]
     try:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:

@@ -38,11 +38,8 @@ def _cached_bytes(headers: list[Header]) -> int:
 
 def training_jobs(run: PlannedRun, config: Config) -> Iterator[PlannedJob]:
     settings, training = _own_settings(run), run.with_role("train")
-    fields: dict[str, Any] = {
-        "label": run.name,
-        "run": settings,
-        "initial_model": run.initial_model,
-    }
+    fields: dict[str, Any] = {"label": run.name, "run": settings}
+    fields["initial_model"] = run.initial_model
     if not settings.steps:
         yield PlannedJob(jobs.AdoptJob(inputs=_network_files(run), **fields))
         return
@@ -52,9 +49,8 @@ def training_jobs(run: PlannedRun, config: Config) -> Iterator[PlannedJob]:
         coordinates = coordinate_job(run, partitions, config)
         yield from (*partitions.values(), coordinates)
         inputs.append(manifest := layout.manifest(coordinates.job.label))
-    job = jobs.TrainJob(
-        inputs=inputs, volumes=names, manifest=manifest, seed=config.random_seed, **fields
-    )
+    fields |= {"volumes": names, "manifest": manifest, "seed": config.random_seed}
+    job = jobs.TrainJob(inputs=inputs, **fields)
     held_out = [header.row.name for header in run.with_role("validation", "test")]
     servers, (each, chief) = settings.backend.server_ranks, run.task.bytes_to_train()
     yield PlannedJob(
@@ -79,11 +75,8 @@ def held_out_jobs(run: PlannedRun, config: Config) -> Iterator[PlannedJob]:
         for header in labelled:
             by_role.setdefault(header.row.role, []).append(header.truth())
             inputs += header.files("labels", "exclude")
-        fields = {
-            "volumes": by_role,
-            "tile": tile,
-            "needs_objects": not settings.labels_are_classes,
-        }
+        needs_objects = not settings.labels_are_classes
+        fields = {"volumes": by_role, "tile": tile, "needs_objects": needs_objects}
     else:
         for header, path in zip(labelled, inputs, strict=True):
             check_room(run, header, config, settings.geometry.margin)

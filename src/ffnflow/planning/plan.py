@@ -123,13 +123,9 @@ def _warnings_about_run(planned: PlannedRun, config: Config) -> Iterator[str]:
         )
     if planned.changes_equalising:
         yield f"Of {name!r} and {run.init_from!r}, only one learns with [equalise]."
-    is_scored_on_tiles = (
-        tile and planned.with_role("validation", "test") and not config.segments(name)
-    )
-    if (
-        is_scored_on_tiles
-        and (voxels := config.evaluation.patches * math.prod(tile or ())) < 10_000
-    ):
+    is_scored_on_patches = planned.with_role("validation", "test") and not config.segments(name)
+    voxels = config.evaluation.patches * math.prod(tile) if tile else math.inf
+    if is_scored_on_patches and voxels < 10_000:
         yield f"Run {name!r} is scored on at most {voxels} voxels. Raise evaluation.patches."
     if run.steps and run.backend.server_ranks:
         yield (

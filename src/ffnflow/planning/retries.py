@@ -34,13 +34,13 @@ class Retries:
     def start_afresh(self, job: Job) -> None:
         """Forget what the last try left, or one that never starts would be judged by it."""
         self.history(job).last_saved = _last_saved(job)
-        outcome = Outcome.read(job.outcome)
+        outcome = Outcome.if_written(job.outcome)
         if outcome and outcome.status != "done":
             job.outcome.unlink()
 
     def allow_another(self, job: Job, slurm_state: str) -> bool:
         """Count a failure, and tell whether the job is queued again."""
-        history, outcome = self.history(job), Outcome.read(job.outcome)
+        history, outcome = self.history(job), Outcome.if_written(job.outcome)
         if outcome is None or outcome.status == "done":
             status, cause = "killed", f"It left no record of why. SLURM's state is {slurm_state}."
             if slurm_state == "TIMEOUT":

@@ -38,7 +38,8 @@ class PlannedRun:
     @property
     def card(self) -> ModelCard:
         """For estimates. The model's true scale is not known yet."""
-        return self.task.card(None, Normalisation(mean=0, stddev=1, per_volume=False), 0)
+        scale = Normalisation(mean=0, stddev=1, per_volume=False)
+        return self.task.card(voxel_size=None, normalisation=scale)
 
     def with_role(self, *roles: Role) -> list[Header]:
         return [header for header in self.volumes if header.row.role in roles]

@@ -116,20 +116,14 @@ def stage_table(labels: Mapping[str, Sequence[str]], runs: Sequence[RunResult]) 
     trained_for = {run.name: run.training.seconds for run in runs}
     rows = []
     for rule, label in [(name, label) for name in labels for label in labels[name]]:
-        outcome = Outcome.read(layout.outcome(rule, label))
+        outcome = Outcome.if_written(layout.outcome(rule, label))
         if outcome and outcome.status == "done":
             # A training may have taken many jobs, of which this record is the last.
             in_all = trained_for[label] if rule == "train_model" else 0
-            rows.append(
-                {
-                    "rule": rule,
-                    "job": label,
-                    "ranks": outcome.ranks,
-                    "seconds": max(outcome.seconds, in_all),
-                    "cpu_seconds": outcome.cpu_seconds if outcome.seconds >= in_all else None,
-                    "peak_mb": outcome.peak_mb,
-                }
-            )
+            row = {"rule": rule, "job": label, **outcome.model_dump(exclude={"status", "message"})}
+            if in_all > outcome.seconds:
+                row |= {"seconds": in_all, "cpu_seconds": None}
+            rows.append(row)
     return _table(rows, ["rule", "job"])
 
 

@@ -19,15 +19,24 @@ _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class Comm:
-    """A world of one process. Every rank has to call each method, in the same order."""
+    """The ranks of an MPI communicator, or else this process alone.
 
-    rank = 0
-    size = 1
-    local_rank = 0  # among the ranks of this machine
-    local_size = 1
+    Every rank has to call each method, in the same order.
+    """
+
+    def __init__(self, mpi: Any = None) -> None:
+        self.mpi, self.rank, self.size = mpi, 0, 1
+        self.local_rank, self.local_size = 0, 1  # among the ranks of this machine
+        if mpi:
+            from mpi4py import MPI
+
+            machine = mpi.Split_type(MPI.COMM_TYPE_SHARED)
+            self.rank, self.size = mpi.rank, mpi.size
+            self.local_rank, self.local_size = machine.rank, machine.size
+            self._failures = mpi.Dup()  # apart from whatever collective the others wait in
 
     def broadcast(self, value: T) -> T:
-        return value
+        return self.mpi.bcast(value) if self.mpi else value
 
     def ask_chief(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call the function on rank 0 alone, and give every rank its result."""
@@ -35,91 +44,43 @@ class Comm:
 
     def scatter(self, values: Sequence[T]) -> T:
         """Rank r receives item r of rank 0's values."""
-        return values[0]
+        return self.mpi.scatter(values) if self.mpi else values[0]
 
     def gather(self, value: T) -> list[T]:
         """All values on rank 0, and none elsewhere."""
-        return [value]
+        return (self.mpi.gather(value) or []) if self.mpi else [value]
 
     def allgather(self, value: T) -> list[T]:
-        return [value]
+        return self.mpi.allgather(value) if self.mpi else [value]
 
     def alltoall(self, values: Sequence[T]) -> list[T]:
         """Send item r to rank r."""
-        return list(values)
+        return self.mpi.alltoall(values) if self.mpi else list(values)
 
     def combine(self, value: T, operation: Callable[[T, T], T]) -> T:
         """Reduce over all ranks, and give each the result."""
-        return value
+        return self.mpi.allreduce(value, op=operation) if self.mpi else value
 
     def sum(self, array: np.ndarray) -> np.ndarray:
-        return array
-
-    def barrier(self) -> None:
-        pass
-
-    def split(self, group: int) -> "Comm":
-        """The ranks that name the same group, in their present order."""
-        return self
-
-    def send(self, value: Any, rank: int) -> None:
-        raise NotImplementedError("A lone process has nobody to talk to.")
-
-    def receive(self, rank: int | None = None) -> tuple[int, Any]:
-        """The sender and the value of the next message, from this rank or from any."""
-        raise NotImplementedError("A lone process has nobody to talk to.")
-
-    def all_failed(self) -> bool:
-        """Called by a rank that has failed: whether all the others have too."""
-        return True
-
-    def abort(self, status: int) -> NoReturn:
-        sys.exit(status)
-
-
-class MpiComm(Comm):
-    def __init__(self, communicator: Any = None) -> None:
-        from mpi4py import MPI
-
-        self.mpi = MPI.COMM_WORLD if communicator is None else communicator
-        self.rank, self.size = self.mpi.rank, self.mpi.size
-        machine = self.mpi.Split_type(MPI.COMM_TYPE_SHARED)
-        self.local_rank, self.local_size = machine.rank, machine.size
-        self._failures = self.mpi.Dup()  # apart from whatever collective the others wait in
-
-    def broadcast(self, value: T) -> T:
-        return self.mpi.bcast(value)
-
-    def scatter(self, values: Sequence[T]) -> T:
-        return self.mpi.scatter(values)
-
-    def gather(self, value: T) -> list[T]:
-        return self.mpi.gather(value) or []
-
-    def allgather(self, value: T) -> list[T]:
-        return self.mpi.allgather(value)
-
-    def alltoall(self, values: Sequence[T]) -> list[T]:
-        return self.mpi.alltoall(values)
-
-    def combine(self, value: T, operation: Callable[[T, T], T]) -> T:
-        return self.mpi.allreduce(value, op=operation)
-
-    def sum(self, array: np.ndarray) -> np.ndarray:
+        if not self.mpi:
+            return array
         total = np.empty_like(array)
         self.mpi.Allreduce(array, total)
         return total
 
     def barrier(self) -> None:
-        self.mpi.Barrier()
+        if self.mpi:
+            self.mpi.Barrier()
 
-    def split(self, group: int) -> Comm:
-        return MpiComm(self.mpi.Split(group, self.rank))
+    def split(self, group: int) -> "Comm":
+        """The ranks that name the same group, in their present order."""
+        return Comm(self.mpi.Split(group, self.rank)) if self.mpi else self
 
     def send(self, value: Any, rank: int) -> None:
         self.mpi.send(value, rank)
 
     def receive(self, rank: int | None = None) -> tuple[int, Any]:
+        """The sender and the value of the next message, from this rank or from any."""
         from mpi4py import MPI
 
         status, source = MPI.Status(), MPI.ANY_SOURCE if rank is None else rank
@@ -128,6 +89,9 @@ class MpiComm(Comm):
         return status.source, self.mpi.recv(source=status.source)
 
     def all_failed(self) -> bool:
+        """Called by a rank that has failed: whether all the others have too."""
+        if not self.mpi:
+            return True
         arrivals, deadline = self._failures.Ibarrier(), time.monotonic() + 3
         while not arrivals.Test():
             if time.monotonic() > deadline:
@@ -136,8 +100,9 @@ class MpiComm(Comm):
         return True
 
     def abort(self, status: int) -> NoReturn:
-        time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
-        self.mpi.Abort(status)
+        if self.mpi:
+            time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
+            self.mpi.Abort(status)
         sys.exit(status)  # MPI only promises to try
 
 
@@ -157,7 +122,9 @@ def connect() -> Comm:
     launched = next((int(os.environ[key]) for key in _LAUNCHER_SIZES if key in os.environ), None)
     if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
         return Comm()
-    comm = MpiComm()  # collective, so every rank has mapped its machine's shared memory
+    from mpi4py import MPI
+
+    comm = Comm(MPI.COMM_WORLD)  # collective, so every rank has mapped its machine's shared memory
     _unlink_shared_memory()
     if launched is not None and comm.size != launched:
         raise UserError(

@@ -1,7 +1,6 @@
 """Gives each rank its GPU and its threads. This has to precede TensorFlow's first operation."""
 
 import functools
-import logging
 import os
 import socket
 import sys
@@ -11,12 +10,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from ffnflow.errors import UserError
+from ffnflow.log import log
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.team import Team, form_team
 from ffnflow.settings.training import BackendSettings
-
-log = logging.getLogger(__name__)
 
 
 def has_gpu() -> bool:
@@ -92,9 +90,8 @@ def claim_device(team: Team, settings: BackendSettings, machine: Machine) -> str
     index = assign_gpus(views)[comm.rank]
     threads = settings.intra_threads or machine.threads
     tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(
-        settings.inter_threads or (0 if gpus else 1)
-    )
+    at_once = settings.inter_threads or (0 if gpus else 1)
+    tf.config.threading.set_inter_op_parallelism_threads(at_once)
     if index is None:
         _keep_to_own_cores(team.world, threads)
         return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"

@@ -2,14 +2,12 @@
 
 import errno
 import fcntl
-import logging
 import os
 import socket
 from pathlib import Path
 
 from ffnflow.errors import UserError
-
-log = logging.getLogger(__name__)
+from ffnflow.log import warn
 
 
 class Locked(UserError):
@@ -33,7 +31,7 @@ class Lock:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            log.warning(f"The file system cannot lock {path}, so a second start may go unnoticed.")
+            warn(f"The file system cannot lock {path}, so a second start may go unnoticed.")
             self.is_enforced = False
         job = f", SLURM job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
         file.truncate(0)

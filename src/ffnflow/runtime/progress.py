@@ -1,10 +1,8 @@
 """Progress of long work, as a line in the log now and then."""
 
-import logging
-
 from tqdm import tqdm
 
-log = logging.getLogger(__name__)
+from ffnflow.log import log
 
 _SECONDS = 20
 

@@ -1,6 +1,5 @@
 """The partitions of a mask run: each voxel's own class, or whether it lies near the mask."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,9 +7,8 @@ import numpy as np
 from ffnflow.artifacts.partitions import NEVER
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3
+from ffnflow.log import warn
 from ffnflow.volumes.labelled import LabelledVolume
-
-log = logging.getLogger(__name__)
 
 FAR, NEAR = 0, 1
 
@@ -51,4 +49,4 @@ def near_mask(classes: np.ndarray, radius: Vec3) -> np.ndarray:
 def warn_of_absent_classes(counts: Sequence[np.ndarray]) -> None:
     """Each item counts the voxels of each class in a part of the training data."""
     if absent := np.flatnonzero(np.sum(counts, axis=0) == 0).tolist():
-        log.warning(f"Warning: the classes {absent} never occur in training, and cannot be learnt.")
+        warn(f"the classes {absent} never occur in training, and cannot be learnt.")

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ffnflow.geometry import Box, FfnGeometry, Vec3, add, half, negate, vec3
+from ffnflow.geometry import Box, Vec3, add, half, negate, vec3
+from ffnflow.settings.ffn import FfnGeometry
 
 
 def grid_offsets(geometry: FfnGeometry, rng: np.random.Generator | None = None) -> list[Vec3]:

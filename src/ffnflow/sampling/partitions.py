@@ -3,7 +3,6 @@
 Labels are first turned into runs along x. A run is a row of z, y, its first x, and the x after it.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +14,8 @@ import numpy as np
 
 from ffnflow.artifacts.partitions import BLOCK, NEVER
 from ffnflow.geometry import Box, Vec3, negate
+from ffnflow.log import warn
 from ffnflow.settings.stages import Sphere
-
-log = logging.getLogger(__name__)
 
 Reader = Callable[[Box], np.ndarray]
 
@@ -35,7 +33,7 @@ def object_sizes(labels: Reader, region: Box, block: Vec3 = BLOCK) -> Counter[in
 def large_objects(sizes: Counter[int], min_size: int, ids: Collection[int] | None) -> set[int]:
     """The objects that get classes: those of at least `min_size` voxels, among `ids` if given."""
     if absent := sorted(set(ids or ()) - sizes.keys()):
-        log.warning(f"{len(absent)} ids of the list are not in the labels, such as {absent[:5]}.")
+        warn(f"{len(absent)} ids of the list are not in the labels, such as {absent[:5]}.")
     large = {label for label, size in sizes.items() if size >= min_size}
     return large if ids is None else large & set(ids)
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import fastremap
 import numpy as np
 
-from ffnflow.geometry import Box, FfnGeometry, Vec3, add, half, vec3
+from ffnflow.geometry import Box, Vec3, add, half, vec3
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import logit
 from ffnflow.sampling.moves import best_of_faces
-from ffnflow.settings.ffn import Thresholds
+from ffnflow.settings.ffn import FfnGeometry, Thresholds
 from ffnflow.settings.segmentation import FloodSettings
 
 BLOCKED = -1

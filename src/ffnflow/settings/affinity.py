@@ -1,10 +1,11 @@
 """The settings of a run with `task: affinity`."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from ffnflow.geometry import AffinityGeometry, add
+from ffnflow.geometry import Box, Vec3, VoxelSize, Window, add, negate, vec3
 from ffnflow.settings.affinity_networks import AffinityUNet, AnyAffinityNetwork
 from ffnflow.settings.augment import Augment
 from ffnflow.settings.base import Extent, Fraction, Name, Settings
@@ -69,6 +70,40 @@ class AffinityRecords(RecordSettings):
     """Steps between HDF5 snapshots of a batch."""
     pipeline_steps: NonNegativeInt = 1000
     """Steps between reports of the time in each step of preparing examples."""
+
+
+@dataclass(frozen=True)
+class AffinityGeometry:
+    """An example's window holds the FOV and the labels, and the boxes count from its corner."""
+
+    window: Window
+    context: Vec3  # of labels around the output, for the offsets and for growing boundaries
+    swaps_unequal_sizes: bool
+
+    @property
+    def fov(self) -> Vec3:
+        return self.window.input
+
+    @property
+    def image(self) -> Box:
+        overhang = negate(self.window.output_box.grow(self.context).start)
+        return Box.of_shape(self.fov).shift(vec3(max(n, 0) for n in overhang))
+
+    @property
+    def output(self) -> Box:
+        return self.window.output_box.shift(self.image.start)
+
+    @property
+    def labels(self) -> Box:
+        return self.output.grow(self.context)
+
+    @property
+    def size(self) -> Vec3:
+        return add(self.image.stop, self.image.start)
+
+    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
+        sizes = () if self.swaps_unequal_sizes else (self.fov, self.window.output)
+        return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))
 
 
 class AffinityRun(RunSettings):

@@ -8,7 +8,7 @@ from pydantic import Field
 from ffnflow.geometry import VoxelSize
 from ffnflow.settings.affinity_networks import AnyAffinityNetwork
 from ffnflow.settings.base import Settings
-from ffnflow.settings.ffn import Thresholds, flood_problems
+from ffnflow.settings.ffn import FfnGeometry, FfnRun, Thresholds, flood_problems
 from ffnflow.settings.mask import MaskLossName
 from ffnflow.settings.mask_networks import AnyMaskNetwork
 from ffnflow.settings.networks import AnyNetwork
@@ -25,7 +25,7 @@ class Normalisation(Settings):
 class _Card(Settings):
     voxel_size: VoxelSize | None
     normalisation: Normalisation
-    step: int
+    step: int = 0
 
     def problems(self) -> Iterator[str]:
         """Of its `segmentation`, which a command may have changed."""
@@ -37,6 +37,10 @@ class FfnCard(_Card):
     model: AnyNetwork
     thresholds: Thresholds
     segmentation: FloodSettings = FloodSettings()
+
+    @property
+    def geometry(self) -> FfnGeometry:
+        return FfnRun(model=self.model).geometry
 
     def problems(self) -> Iterator[str]:
         return flood_problems(self.segmentation, self.thresholds, self.model)

@@ -2,17 +2,59 @@
 
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from ffnflow.geometry import FfnGeometry, Vec3, VoxelSize, vec3
+from ffnflow.geometry import Vec3, VoxelSize, add, half, vec3
 from ffnflow.settings.augment import Augment
 from ffnflow.settings.base import Probability, Settings
 from ffnflow.settings.losses import LossSettings
 from ffnflow.settings.networks import AnyNetwork, StandardNetwork
 from ffnflow.settings.segmentation import FloodSettings, FloodTrials
 from ffnflow.settings.training import OptimizerSettings, Precision, RunSettings, Sampling
+
+
+@dataclass(frozen=True)
+class FfnGeometry:
+    """The windows of one FFN pass, and how far it travels in an example. All sizes are odd."""
+
+    fov: Vec3  # image that the network reads
+    canvas_fov: Vec3  # canvas that it reads
+    output_fov: Vec3  # canvas that it updates
+    deltas: Vec3
+    moves: int = 1  # the scored patch reaches this many moves from the centre
+    spare_moves: int = 0  # the FOV may travel this many further
+
+    @property
+    def reach(self) -> Vec3:
+        """The largest offset of the FOV from the example's centre."""
+        return vec3(delta * (self.moves + self.spare_moves) for delta in self.deltas)
+
+    @property
+    def radius(self) -> Vec3:
+        """The partition radius."""
+        return add(half(self.fov), self.deltas)
+
+    @property
+    def margin(self) -> Vec3:
+        """The image needed on each side of a centre."""
+        return add(half(self.fov), self.reach)
+
+    @property
+    def patch(self) -> Vec3:
+        return vec3(2 * n + 1 for n in self.margin)
+
+    @property
+    def scored_patch(self) -> Vec3:
+        sizes = zip(self.output_fov, self.deltas, strict=True)
+        return vec3(size + 2 * delta * self.moves for size, delta in sizes)
+
+    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
+        """Each axis's sizes: two can be swapped if these agree. Unknown voxels count as cubic."""
+        sizes = self.fov, self.canvas_fov, self.output_fov, self.deltas
+        return list(zip(*sizes, voxel_size or (1, 1, 1), strict=True))
 
 
 class Thresholds(Settings):

@@ -1,6 +1,6 @@
 """Everything that one job of each rule is told. A stage never sees the rest of the config."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +15,8 @@ from ffnflow.settings.volumes import SkeletonSource, VolumeSource
 
 
 class Job(Settings):
-    rule: ClassVar[str]  # also names the module in `stages`, its function, and the script
+    rule: ClassVar[str]  # also names its script, and most name their module in `stages`
+    output_of: ClassVar[Callable[[str], Path]]  # a label's, for a rule with one output
     uses_mpi: ClassVar[bool] = False
     uses_tensorflow: ClassVar[bool] = False
     saves_on_signal: ClassVar[bool] = False
@@ -31,7 +32,7 @@ class Job(Settings):
     @property
     def outputs(self) -> list[Path]:
         """As its rule declares them."""
-        raise NotImplementedError
+        return [type(self).output_of(self.label)]
 
     @property
     def outcome(self) -> Path:
@@ -47,40 +48,28 @@ class Job(Settings):
 
 
 class ExampleJob(Job):
-    rule = "make_example"
-
-    @property
-    def outputs(self) -> list[Path]:
-        return [layout.example(self.label)]
+    rule, output_of = "make_example", layout.example
 
 
 class StagingJob(Job):
-    rule = "stage_volume"
+    rule, output_of = "stage_volume", layout.staged
 
     references: dict[str, str]  # by the volume's key
     box: str  # the part of those that have the image's shape
     image_shape: Vec3
 
-    @property
-    def outputs(self) -> list[Path]:
-        return [layout.staged(self.label)]
-
 
 class StatisticsJob(Job):
-    rule = "measure_volume"
+    rule, output_of = "measure_volume", layout.statistics
 
     volume: VolumeSource
-
-    @property
-    def outputs(self) -> list[Path]:
-        return [layout.statistics(self.label)]
 
 
 class PartitionJob(Job):
-    rule = "compute_partitions"
+    rule, output_of = "compute_partitions", layout.partitions
 
     volume: VolumeSource
-    radius: Vec3
+    radius: Vec3 = (0, 0, 0)
     # Voxels are classed by the thickness of their object:
     rules: PartitionRules = PartitionRules()
     ids: tuple[int, ...] | None = None
@@ -90,27 +79,19 @@ class PartitionJob(Job):
     sparse: bool = False
 
     @property
-    def outputs(self) -> list[Path]:
-        return [layout.partitions(self.label)]
-
-    @property
     def border(self) -> Vec3:
         """The rim of the labels that gets no class."""
         return (0, 0, 0) if self.classes else self.radius
 
 
 class CoordinateJob(Job):
-    rule = "build_coordinates"
+    rule, output_of = "build_coordinates", layout.manifest
     uses_mpi = True
 
     partitions: dict[str, Path]  # by volume
     rules: CoordinateRules
     sparse: SparseDraw | None = None
     seed: int
-
-    @property
-    def outputs(self) -> list[Path]:
-        return [layout.manifest(self.label)]
 
 
 class RunJob(Job):
@@ -192,6 +173,7 @@ class ApplyJob(Job):
 
     uses_mpi = saves_on_signal = True
     untracked = {"share": True, "blocks": {"batch_size"}}
+    step: ClassVar[int | None] = None  # of the method, for a job that does a share of one
 
     result: str  # `<run>/<volume>`
     model: Path
@@ -207,6 +189,8 @@ class ApplyJob(Job):
 
     @property
     def outputs(self) -> list[Path]:
+        if self.completes_result:
+            return super().outputs
         return [layout.job_marker(self.rule, self.label)]
 
     @property
@@ -219,7 +203,7 @@ class ApplyJob(Job):
 
 
 class PredictJob(ApplyJob):
-    rule = "predict_volume"
+    rule, output_of = "predict_volume", layout.prediction
     uses_tensorflow = True
 
     @property
@@ -227,30 +211,22 @@ class PredictJob(ApplyJob):
         return layout.prediction(self.result)
 
     @property
-    def outputs(self) -> list[Path]:
-        return [self.path]
-
-    @property
     def receipt(self) -> Path:
         return layout.receipt(self.rule, self.result)
 
 
 class NetworkBlockJob(ApplyJob):
-    rule = "segment_blocks"
+    rule, step = "segment_blocks", 0
     uses_tensorflow, completes_result = True, False
 
 
 class FragmentBlockJob(ApplyJob):
-    rule = "fragment_blocks"
+    rule, step = "fragment_blocks", 1
     completes_result = False
 
 
 class StitchJob(ApplyJob):
-    rule = "stitch_blocks"
-
-    @property
-    def outputs(self) -> list[Path]:
-        return [layout.segmentation_marker(self.result)]
+    rule, output_of = "stitch_blocks", layout.segmentation_marker
 
 
 class ProbeJob(Job):

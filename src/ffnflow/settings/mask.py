@@ -1,10 +1,12 @@
 """The settings of a run with `task: mask`."""
 
+import math
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, model_validator
 
-from ffnflow.geometry import MaskGeometry, Vec3
+from ffnflow.geometry import Vec3, VoxelSize, vec3
 from ffnflow.settings.augment import Augment, Elastic
 from ffnflow.settings.base import Extent, Fraction, Listed, Samples, Settings
 from ffnflow.settings.mask_networks import AnyMaskNetwork, UNet
@@ -62,6 +64,30 @@ class MaskAugment(Augment):
         if not self.rotation:
             return self.elastic
         return (self.elastic or Elastic()).model_copy(update={"rotation": (0, 360)})
+
+
+@dataclass(frozen=True)
+class MaskGeometry:
+    fov: Vec3
+    label_size: Vec3
+    rotates: bool
+
+    @property
+    def patch(self) -> Vec3:
+        """What an example reads. Its middle is that of the FOV."""
+        z, y, x = self.fov
+        if not self.rotates:
+            return self.fov
+        diagonal = math.ceil(math.hypot(y - 1, x - 1)) + 1
+        return z, diagonal + (diagonal - y) % 2, diagonal + (diagonal - x) % 2
+
+    @property
+    def margin(self) -> Vec3:
+        """The image needed round a centre. An even size overhangs by a voxel, which is mirrored."""
+        return vec3((size - 1) // 2 for size in self.patch)
+
+    def axis_kinds(self, voxel_size: VoxelSize | None) -> list[tuple[float, ...]]:
+        return list(zip(self.fov, self.label_size, voxel_size or (1, 1, 1), strict=True))
 
 
 class MaskRun(RunSettings):

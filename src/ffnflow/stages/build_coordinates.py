@@ -1,7 +1,6 @@
 """Balanced, shuffled training centres, as gzip TFRecord shards with a manifest."""
 
 import hashlib
-import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from ffnflow.artifacts.manifest import Manifest
 from ffnflow.artifacts.partitions import Partitions, open_partitions
 from ffnflow.artifacts.tfrecord import RecordEncoder
 from ffnflow.errors import UserError
+from ffnflow.log import log, warn
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.classes import FAR, NEAR, warn_of_absent_classes
@@ -21,8 +21,6 @@ from ffnflow.sampling.coordinates import SHARD_SIZE, Census
 from ffnflow.settings.jobs import CoordinateJob
 from ffnflow.settings.mask import SparseDraw
 from ffnflow.settings.stages import CoordinateRules
-
-log = logging.getLogger(__name__)
 
 
 def build_coordinates(job: CoordinateJob, machine: Machine) -> list[Path]:
@@ -40,8 +38,8 @@ def _sparse_quotas(census: Census, draw: SparseDraw, names: Sequence[str]) -> np
     wanted[:, FAR] = draw.samples - wanted[:, NEAR]
     quotas = np.minimum(wanted, census.sizes.reshape(wanted.shape))  # without replacement
     for volume, side in np.argwhere(quotas < wanted):
-        log.warning(
-            f"Warning: {names[volume]} has {quotas[volume, side]:,} centres "
+        warn(
+            f"{names[volume]} has {quotas[volume, side]:,} centres "
             f"{'near' if side == NEAR else 'far from'} the mask, not {wanted[volume, side]:,}."
         )
     if not quotas.any():

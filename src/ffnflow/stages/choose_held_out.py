@@ -1,7 +1,6 @@
 """The centres that a run is validated and tested on. Training waits for them, so that a
 held-out volume without any is found before the long job and not after it."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -11,14 +10,13 @@ from ffnflow.artifacts.documents import write_json
 from ffnflow.artifacts.partitions import Partitions, open_partitions
 from ffnflow.errors import UserError
 from ffnflow.geometry import round_up
+from ffnflow.log import log
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.coordinates import Census
 from ffnflow.settings.jobs import HeldOutJob
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.volumes.labelled import LabelledVolume
-
-log = logging.getLogger(__name__)
 
 
 def choose_held_out(job: HeldOutJob, machine: Machine) -> None:

@@ -1,6 +1,5 @@
 """The partitions of one volume at one radius."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,14 +9,13 @@ from ffnflow import layout
 from ffnflow.artifacts.atomic import atomic_hdf5
 from ffnflow.artifacts.partitions import BACKGROUND, BLOCK, DATASET, NEVER, write_partitions
 from ffnflow.geometry import Box, negate, subtract
+from ffnflow.log import log, warn
 from ffnflow.runtime.machine import Machine
 from ffnflow.sampling.classes import count_classes, near_mask, read_classes
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.jobs import PartitionJob
 from ffnflow.settings.stages import Sphere
 from ffnflow.volumes.labelled import LabelledVolume
-
-log = logging.getLogger(__name__)
 
 
 def compute_partitions(job: PartitionJob, machine: Machine) -> None:
@@ -67,7 +65,7 @@ def _partition_by_thickness(job: PartitionJob, volume: LabelledVolume, threads: 
     facts = {"min_size": job.rules.min_size, "largest_object": max(sizes.values(), default=0)}
     counts = _write(job, volume, partitioner.blocks(threads), **facts)
     usable = counts[BACKGROUND + 1 : NEVER].sum()
-    report = log.info if usable else log.warning
+    report = log.info if usable else warn
     report(
         f"{job.volume.name}: {usable:,} usable centres in {len(objects)} of {len(sizes)} objects."
     )

@@ -1,6 +1,5 @@
 """Chooses a run's checkpoint on the validation volumes, saves it as the model, and tests it."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,13 @@ from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.evaluation.held_out import Assessment, BothScorers, Scorer, read_held_out
 from ffnflow.evaluation.patch_scorer import PatchScorer
 from ffnflow.evaluation.segment_scorer import SegmentScorer
+from ffnflow.log import log
 from ffnflow.runtime.devices import claim_device_to_infer
 from ffnflow.runtime.lock import Lock
 from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.progress import Progress
-from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.tasks.lookup import task_of
-
-log = logging.getLogger(__name__)
 
 
 def evaluate_model(job: EvaluateJob, machine: Machine) -> list[Path]:
@@ -31,32 +28,28 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> list[Path]:
         if job.force and files.evaluation.exists():  # so only on the first try
             discard(files.fragments)
             files.evaluation.unlink()
-        card = task_of(job.run).card(training.voxel_size, training.normalisation, 0)
-        scorer, held_out = _scorer(job, card, machine)
-        step, arrays, chosen, sweep = _choose(
-            job, training, scorer, "validation" in held_out, machine
-        )
+        scorer = _scorer(job, training, machine)
+        step, arrays, chosen, sweep = _choose(job, training, scorer, machine)
         roles, pictures = {}, Arrays()
-        for role in held_out:
-            found = (
-                chosen if chosen and role == "validation" else scorer.assess(role, arrays, chosen)
-            )
+        for role in scorer.roles:
+            found = chosen if role == "validation" else None
+            found = found or scorer.assess(role, arrays, chosen)
             roles[role] = found.result
             pictures |= prefixed(role, found.pictures)
             _log(f"The model (step {step}) on {role}", scorer, found)
-        save_model(
-            files.model, scorer.finish(arrays, chosen).model_copy(update={"step": step}), arrays
-        )
+        card = scorer.finish(arrays, chosen)
+        save_model(files.model, card.model_copy(update={"step": step}), arrays)
         write_archive(files.pictures, "pictures", {}, pictures)
         write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
     return [files.segmentations] if job.segmented else []
 
 
 def _choose(
-    job: EvaluateJob, training: Training, scorer: Scorer, validates: bool, machine: Machine
+    job: EvaluateJob, training: Training, scorer: Scorer, machine: Machine
 ) -> tuple[int, Arrays, Assessment | None, list[dict[str, Any]]]:
     """The best step, with its weights and assessment, and the scores of all that were tried."""
     checkpoints, sweep, best = Checkpoints(training.folder), [], None
+    validates = "validation" in scorer.roles
     steps = [step for step in checkpoints.steps() if step <= training.steps]
     if job.max_step and steps and steps[0] > job.max_step:
         raise UserError(
@@ -87,18 +80,14 @@ def _choose(
     return *best, sweep
 
 
-def _scorer(job: EvaluateJob, card: ModelCard, machine: Machine) -> tuple[Scorer, list[str]]:
-    """Also returns the roles that it scores."""
+def _scorer(job: EvaluateJob, training: Training, machine: Machine) -> Scorer:
     task = task_of(job.run)
+    card = task.card(voxel_size=training.voxel_size, normalisation=training.normalisation)
     if not task.is_chosen_by_patches:
-        return SegmentScorer(card, job, machine), list(job.segmented)
+        return SegmentScorer(card, job, machine)
     held_out = read_held_out(job.files.held_out, card.normalisation, card.model.membrane)
     patches = PatchScorer(card, held_out, task.trainable(to_score=True), job.batch_size)
-    if not job.segmented:
-        return patches, list(held_out)
-    return BothScorers(SegmentScorer(card, job, machine), patches, set(held_out)), list(
-        job.segmented
-    )
+    return BothScorers(SegmentScorer(card, job, machine), patches) if job.segmented else patches
 
 
 def _log(what: str, scorer: Scorer, assessment: Assessment) -> None:

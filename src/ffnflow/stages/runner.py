@@ -4,8 +4,9 @@ A stage returns any paths that belong to its result, though its rule does not de
 """
 
 import argparse
-import importlib
 import logging
+import operator
+import pkgutil
 import resource
 import sys
 import time
@@ -13,16 +14,16 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from ffnflow.artifacts.outcomes import Outcome
 from ffnflow.artifacts.receipts import Receipt
 from ffnflow.errors import InterruptedRun, UserError
+from ffnflow.log import log
 from ffnflow.runtime.comm import Comm, connect
 from ffnflow.runtime.lock import Locked
 from ffnflow.runtime.machine import Machine, import_tensorflow
 from ffnflow.settings.jobs import ApplyJob, Job
-
-log = logging.getLogger(__name__)
 
 _EXIT_STATUS = {"crashed": 1, "refused": 2, "progressed": 75, "stalled": 75}
 
@@ -60,14 +61,14 @@ def run_job(job: Job, machine: Machine) -> None:
         import_tensorflow()
     undeclared = None
     if job.uses_mpi or comm.rank == 0:
-        stage = getattr(importlib.import_module(f"ffnflow.stages.{job.rule}"), job.rule)
+        name = "apply_model" if isinstance(job, ApplyJob) else job.rule
+        stage = pkgutil.resolve_name(f"ffnflow.stages.{name}:{name}")
         undeclared = stage(job, machine if job.uses_mpi else replace(machine, comm=Comm()))
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    usage = comm.allgather((time.process_time() - cpu_started, peak_mb))
+    peak_mb = comm.combine(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, max)
+    cpu_seconds = comm.combine(time.process_time() - cpu_started, operator.add)
     if receipt:
-        cpu_seconds, peaks = zip(*usage, strict=True)
-        seconds = time.monotonic() - started
-        Outcome("done", "", comm.size, seconds, sum(cpu_seconds), max(peaks)).write(job.outcome)
+        usage: dict[str, Any] = {"seconds": time.monotonic() - started, "cpu_seconds": cpu_seconds}
+        Outcome(status="done", ranks=comm.size, peak_mb=peak_mb, **usage).write(job.outcome)
         if job.completes_result:
             receipt.write(undeclared or ())
 
@@ -87,9 +88,8 @@ def guarded(job: Job | None = None) -> Iterator[Comm]:
     comm = Comm()
     try:
         comm = connect()
-        logger = logging.getLogger("ffnflow")
-        logger.handlers, logger.propagate = [logging.StreamHandler()], False
-        logger.setLevel(logging.INFO if comm.rank == 0 else logging.ERROR)
+        log.handlers, log.propagate = [logging.StreamHandler()], False
+        log.setLevel(logging.INFO if comm.rank == 0 else logging.ERROR)
         yield comm
     except KeyboardInterrupt:
         if comm.rank == 0:
@@ -111,9 +111,9 @@ def guarded(job: Job | None = None) -> Iterator[Comm]:
 
 def _outcome_of(error: Exception) -> Outcome:
     if isinstance(error, UserError) and not isinstance(error, Locked):
-        return Outcome("refused", f"Error: {error}")
+        return Outcome(status="refused", message=f"Error: {error}")
     if isinstance(error, InterruptedRun):
-        return Outcome("progressed" if error.progressed else "stalled", str(error))
+        return Outcome(status="progressed" if error.progressed else "stalled", message=str(error))
     if isinstance(error, OSError | Locked):  # no bug, and it may pass: a full disk, a lost node
-        return Outcome("crashed", f"Error: {error}")
-    return Outcome("crashed", "".join(traceback.format_exception(error)))
+        return Outcome(status="crashed", message=f"Error: {error}")
+    return Outcome(status="crashed", message="".join(traceback.format_exception(error)))

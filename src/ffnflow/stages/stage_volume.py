@@ -1,19 +1,16 @@
 """Copies a volume's slow arrays to Zarr, once, with their options applied."""
 
-import logging
-
 import numpy as np
 
 from ffnflow import layout
 from ffnflow.artifacts import zarrs
 from ffnflow.artifacts.atomic import atomic_folder
+from ffnflow.log import log
 from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.progress import Progress
 from ffnflow.settings.jobs import StagingJob
 from ffnflow.settings.volumes import box_in
 from ffnflow.volumes.volume import open_volume
-
-log = logging.getLogger(__name__)
 
 _KEPT = ("resolution", "voxel_size", "offset", "equalised", "bounding_boxes", "image_")
 _SHARD = (layout.STAGED_SECTIONS, 1024, 1024)

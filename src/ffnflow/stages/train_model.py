@@ -1,6 +1,5 @@
 """Trains one run, or continues it."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,6 +20,7 @@ from ffnflow.artifacts.training import Training
 from ffnflow.augment.image import check_grey_range
 from ffnflow.errors import UserError
 from ffnflow.evaluation.held_out import read_held_out
+from ffnflow.log import log
 from ffnflow.runtime.devices import claim_device
 from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.team import form_team
@@ -32,8 +32,6 @@ from ffnflow.training.hooks.validation import Validation
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
 
-log = logging.getLogger(__name__)
-
 _OF_SPEED = {"intra_threads", "inter_threads", "xla", "loaders", "prefetch"}
 
 
@@ -43,10 +41,8 @@ def train_model(job: TrainJob, machine: Machine) -> list[Path]:
     device = claim_device(team, run.backend, machine)
     inherited = read_card(job.initial_model).normalisation if job.initial_model else None
     initial = read_weights(job.initial_model) if job.initial_model else None
-    statistics = [
-        VolumeStatistics.read(layout.statistics(name)).seen_by(inherited, run.model.membrane)
-        for name in job.volumes
-    ]
+    measured = [VolumeStatistics.read(layout.statistics(name)) for name in job.volumes]
+    statistics = [one.seen_by(inherited, run.model.membrane) for one in measured]
     normalisation = _normalisation(statistics, inherited)
     if run.has_one_scale:
         normalisation = normalisation.model_copy(update={"per_volume": False})
@@ -60,11 +56,8 @@ def train_model(job: TrainJob, machine: Machine) -> list[Path]:
         raise UserError(
             f"Volume {bare[0]!r} has no object to learn from. Check its labels and box."
         )
-    examples = Examples(
-        {one.source.name: one.open(len(statistics)) for one in statistics},
-        records,
-        job.seed,
-    )
+    volumes = {one.source.name: one.open(len(statistics)) for one in statistics}
+    examples = Examples(volumes, records, job.seed)
     task, provenance = task_of(run), _provenance(job, statistics, initial)
     trainable = task.trainable(job.seed)
 
@@ -114,22 +107,14 @@ def _provenance(
         inputs["the network's code"] = code_digests(job.run.model.code)
     for number, one in enumerate(statistics, 1):
         z, y, x = one.voxel_size or (1, 1, 1)
-        facts = {
-            "labels": {"content": one.labels_digest},
-            "equal_voxel_sides": [z == y, y == x, x == z],
-        }
-        for name, channel in zip(("image", "membrane"), one.channels, strict=False):
-            facts[name] = {
-                "content": channel.digest,
-                "mean": channel.mean,
-                "stddev": channel.stddev,
-            }
+        facts: dict[str, Any] = {"labels": {"content": one.labels_digest}}
+        facts["equal_voxel_sides"] = [z == y, y == x, x == z]
+        for name, its in zip(("image", "membrane"), one.channels, strict=False):
+            facts[name] = {"content": its.digest, "mean": its.mean, "stddev": its.stddev}
         if one.surroundings_digest:
             facts["surroundings"] = {"content": one.surroundings_digest}
-        inputs |= {
-            f"volume{number}.{key}": fact
-            for key, fact in (facts | task.training_facts(one)).items()
-        }
+        facts |= task.training_facts(one)
+        inputs |= {f"volume{number}.{key}": fact for key, fact in facts.items()}
     untracked = {
         **dict.fromkeys(("steps", "records", "init_from", "segmentation"), True),
         "model": {"adaptive_norm"},

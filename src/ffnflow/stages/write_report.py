@@ -1,6 +1,5 @@
 """The report, summary.json and the CSV tables."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from ffnflow import layout
 from ffnflow.artifacts.atomic import write_text
 from ffnflow.artifacts.documents import write_json
 from ffnflow.artifacts.statistics import VolumeStatistics
+from ffnflow.log import log
 from ffnflow.report.page import render, versions
 from ffnflow.report.results import RunResult
 from ffnflow.report.tables import as_csv, result_tables, stage_table
@@ -15,8 +15,6 @@ from ffnflow.report.verdict import judge
 from ffnflow.runtime.machine import Machine
 from ffnflow.settings import jobs
 from ffnflow.settings.config import Config
-
-log = logging.getLogger(__name__)
 
 
 def write_report(job: jobs.ReportJob, machine: Machine) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, Type
 
 from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.geometry import Blocks, Vec3, VoxelSize
-from ffnflow.settings.cards import ModelCard, Normalisation
+from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.config import Config
 from ffnflow.settings.jobs import ApplyJob, PartitionJob
 from ffnflow.settings.mask import SparseDraw
@@ -90,9 +90,8 @@ class Task(ABC, Generic[R]):
         return None
 
     @abstractmethod
-    def card(
-        self, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
-    ) -> ModelCard: ...
+    def card(self, **of_training: Any) -> ModelCard:
+        """Takes the `voxel_size`, `normalisation` and `step`."""
 
     # Memory and disk
 
@@ -123,9 +122,7 @@ class Task(ABC, Generic[R]):
         import keras
 
         keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
-        keras.utils.set_random_seed(
-            seed % 2**32
-        )  # Keras draws first weights from a global generator
+        keras.utils.set_random_seed(seed % 2**32)  # Keras draws first weights from global state
         return self._trainable(seed, to_score)
 
     def hooks(self, folder: Path) -> list["Hook"]:

@@ -1,6 +1,5 @@
 """Turns gradients into new weights: clipping, the optimiser, and the weights' moving average."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +10,12 @@ import tensorflow as tf
 from ffnflow.artifacts.checkpoints import MAIN_PART
 from ffnflow.artifacts.documents import Arrays, below, prefixed
 from ffnflow.errors import UserError
+from ffnflow.log import warn
 from ffnflow.models import weights
 from ffnflow.settings.training import OptimizerSettings
 from ffnflow.training.radam import RAdam
 from ffnflow.training.schedule import Schedule
 from ffnflow.training.trainable import Part, flatten, split
-
-log = logging.getLogger(__name__)
 
 
 def _optimizer(settings: OptimizerSettings) -> keras.optimizers.Optimizer:
@@ -118,7 +116,7 @@ class _PartLearner:
             extras[name].assign(state[name])
         saved = below("optimizer", state)
         if saved and below("optimizer", extras).keys() - saved.keys():
-            log.warning(f"{source} was trained with another optimiser. This one starts afresh.")
+            warn(f"{source} was trained with another optimiser. This one starts afresh.")
 
 
 class Learner:

@@ -1,7 +1,6 @@
 """Puts the parts of the loop together for one run."""
 
 import importlib.util
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +9,7 @@ from ffnflow import layout
 from ffnflow.artifacts.atomic import remove_partial_files
 from ffnflow.artifacts.checkpoints import Checkpoint, Checkpoints
 from ffnflow.errors import InterruptedRun
+from ffnflow.log import warn
 from ffnflow.runtime.team import Team
 from ffnflow.settings.training import RunSettings
 from ffnflow.training import loop
@@ -27,8 +27,6 @@ from ffnflow.training.parameter_server import ParameterServerBackend, Server
 from ffnflow.training.progress import Progress
 from ffnflow.training.schedule import Schedule
 from ffnflow.training.trainable import Trainable
-
-log = logging.getLogger(__name__)
 
 
 def _create_backend(run: RunSettings, team: Team, learner: Learner) -> Backend:
@@ -118,7 +116,7 @@ class Session:
     def _warn_if_past_decay(self) -> None:
         schedule = self.backend.learner.schedule
         if schedule.settings.decay == "cosine" and self._run.steps > schedule.decay_steps:
-            log.warning(
+            warn(
                 f"The cosine decay ends at step {schedule.decay_steps}, and later steps use a "
                 "hundredth of the rate. A longer schedule.decay_steps starts a new training."
             )

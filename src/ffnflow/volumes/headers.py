@@ -36,9 +36,8 @@ class Header:
 
     @property
     def is_equalised(self) -> bool:
-        return split_options(self.given.image)[1].equalise or (
-            "image" in self.arrays and self.arrays["image"].is_equalised
-        )
+        is_stored_so = "image" in self.arrays and self.arrays["image"].is_equalised
+        return split_options(self.given.image)[1].equalise or is_stored_so
 
     def files(self, *keys: str) -> list[Path]:
         """The files behind these keys of the row, or behind all of them."""
@@ -107,11 +106,8 @@ def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
         yield f"The volumes' voxel sizes differ: {', '.join(map(show, sizes))} nm."
     for header in headers:
         labels = header.arrays.get("labels")
-        if (
-            labels
-            and labels.shape != header.image_shape
-            and not (header.row.offset or any(header.offset))
-        ):
+        is_placed = header.row.offset or any(header.offset)
+        if labels and labels.shape != header.image_shape and not is_placed:
             yield (
                 f"The labels of {header.row.name!r} ({show(labels.shape)}) are placed in the "
                 f"corner of its image ({show(header.image_shape)}). If that is meant, give "

@@ -6,11 +6,10 @@ import pytest
 from support import assert_same_arrays, write_volume
 
 from ffnflow.artifacts.statistics import measure
-from ffnflow.geometry import FfnGeometry
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.patches import count_patch, patch_scores
 from ffnflow.sampling.moves import best_of_faces, grid_offsets
-from ffnflow.settings.ffn import FfnRun
+from ffnflow.settings.ffn import FfnGeometry, FfnRun
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.training.examples import Examples, Slots

@@ -1,11 +1,11 @@
 """The records that only an affinity run keeps."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
 
 from ffnflow.artifacts.atomic import atomic_hdf5, remove_partial_files
+from ffnflow.log import log
 from ffnflow.models.unet import EMBEDDING
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.dense import AnyUNet
@@ -14,8 +14,6 @@ from ffnflow.tasks.affinity.trainable import AffinityTrainable
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.hooks.table import TableHook
 from ffnflow.training.progress import Progress
-
-log = logging.getLogger(__name__)
 
 
 class Snapshots(Hook):

@@ -46,9 +46,8 @@ class AffinityMethod(Method[AffinityCard]):
         """Those of blocks are kept with the result, and so take one byte each."""
         model, output = self.card.model, driver.output
         offsets = [model.offsets[i] for i in model.channels_for(self.card.segmentation)]
-        folder, dtype = (
-            (output.work, "float32") if self.blocks.is_whole else (output.draft, "uint8")
-        )
+        folder = output.work if self.blocks.is_whole else output.draft
+        dtype = "float32" if self.blocks.is_whole else "uint8"
         part = self._parts()[1].size
         return driver.array(folder / "affinities", dtype, len(offsets), part=part, offsets=offsets)
 
@@ -57,9 +56,8 @@ class AffinityMethod(Method[AffinityCard]):
         from ffnflow.models.dense import saved_network
 
         model, (window, parts), stored = self.card.model, self._parts(), self._stored(driver)
-        network = saved_network(
-            model, window, self.weights, model.channels_for(self.card.segmentation)
-        )
+        channels = model.channels_for(self.card.segmentation)
+        network = saved_network(model, window, self.weights, channels)
 
         def predict(index: int) -> None:
             affinities = expit(predict_tile(network, window, self.image.read, parts[index]))
@@ -71,7 +69,8 @@ class AffinityMethod(Method[AffinityCard]):
         return Worker(predict)
 
     def _cutter(self, driver: Driver) -> Worker:
-        model, image, stored = self.card.model, self.image, self._stored(driver)
+        model, settings, image = self.card.model, self.card.segmentation, self.image
+        stored = self._stored(driver)
         offsets = [model.offsets[channel] for channel in model.shortest]
 
         def cut(index: int) -> None:
@@ -79,9 +78,7 @@ class AffinityMethod(Method[AffinityCard]):
             affinities = stored[seen.slices].read().result()
             if not self.blocks.is_whole:
                 affinities = affinities / np.float32(255)
-            fragments, nearest = fragments_of(
-                affinities, model, self.card.segmentation, image.voxel_size
-            )
+            fragments, nearest = fragments_of(affinities, model, settings, image.voxel_size)
             fragments[image.volume.excluded(seen)] = 0
             piece = cut_watershed(fragments, nearest, offsets, self.blocks.core(index))
             driver.write_piece(index, piece, {})

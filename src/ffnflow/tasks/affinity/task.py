@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ffnflow.artifacts.statistics import VolumeStatistics
-from ffnflow.geometry import Blocks, Vec3, VoxelSize, has_thick_sections
+from ffnflow.geometry import Blocks, Vec3, has_thick_sections
 from ffnflow.settings import jobs
 from ffnflow.settings.affinity import AffinityRun
-from ffnflow.settings.cards import AffinityCard, Normalisation
+from ffnflow.settings.cards import AffinityCard
 from ffnflow.settings.config import Config
 from ffnflow.settings.segmentation import AgglomerationSettings
 from ffnflow.tasks.affinity.room import lack_of_room
@@ -39,9 +39,8 @@ class AffinityTask(Task[AffinityRun]):
     @classmethod
     def resolve(cls, name: str, config: Config, run: AffinityRun, voxel_sizes: VoxelSizes) -> Self:
         settings = config.segmentation.overridden_by(run.segmentation, AgglomerationSettings)
-        model = run.model.resolved_for(
-            max(voxel_sizes.values(), key=has_thick_sections, default=None)
-        )
+        thickest = max(voxel_sizes.values(), key=has_thick_sections, default=None)
+        model = run.model.resolved_for(thickest)
         return cls(run.model_copy(update={"model": model, "segmentation": settings}))
 
     def problems(self) -> Iterator[str]:
@@ -65,16 +64,9 @@ class AffinityTask(Task[AffinityRun]):
     def held_out_tile(self) -> Vec3:
         return self.run.model.training_window.output
 
-    def card(
-        self, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
-    ) -> AffinityCard:
-        settings = self.run.segmentation or AgglomerationSettings()
-        facts: dict[str, Any] = {
-            "voxel_size": voxel_size,
-            "normalisation": normalisation,
-            "step": step,
-        }
-        return AffinityCard(task="affinity", model=self.run.model, segmentation=settings, **facts)
+    def card(self, **of_training: Any) -> AffinityCard:
+        model, settings = self.run.model, self.run.segmentation or AgglomerationSettings()
+        return AffinityCard(task="affinity", model=model, segmentation=settings, **of_training)
 
     @property
     def weight_count(self) -> int:

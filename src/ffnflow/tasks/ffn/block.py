@@ -17,7 +17,6 @@ from ffnflow.segmentation.flooding import BLOCKED, Flood, Network, intersect
 from ffnflow.segmentation.regrowth import agreement, closest_approaches
 from ffnflow.segmentation.seeds import find_seeds
 from ffnflow.settings.cards import FfnCard
-from ffnflow.settings.ffn import FfnRun
 
 _REGROW_RADIUS, _REGROW_THICK_SECTIONS = 50, 25
 
@@ -28,25 +27,20 @@ class FloodedBlock:
     def __init__(
         self, card: FfnCard, image: Image, box: Box, network: Network, saves: Path
     ) -> None:
-        self._settings, self._geometry = card.segmentation, FfnRun(model=card.model).geometry
+        self._settings, self._geometry = card.segmentation, card.geometry
         self._image, self._network, self._saves = image, network, saves
         self._spans_sections = card.model.spans_sections
         self._padding: Vec3 = half(self._geometry.fov) if self._settings.pad else (0, 0, 0)
         self._inner = Box.of_shape(box.shape).shift(self._padding)
-        self._channels, self._excluded = (
-            image.read(box.grow(self._padding)),
-            image.volume.excluded(box),
-        )
-        self._flood = Flood(
-            self._one_pass, self._channels, self._geometry, card.thresholds, self._settings
-        )
+        self._channels = channels = image.read(box.grow(self._padding))
+        self._excluded = image.volume.excluded(box)
+        self._flood = Flood(self._pass, channels, card.geometry, card.thresholds, card.segmentation)
 
     def filled(self) -> FragmentGraph:
         size, style = self._image.voxel_size, self._settings.seeds
         is_flat = has_thick_sections(size) or not self._spans_sections
-        found = find_seeds(
-            self._channels[..., 0], size, style == "per_section" if style else is_flat
-        )
+        per_section = style == "per_section" if style else is_flat
+        found = find_seeds(self._channels[..., 0], size, per_section)
         centers = self._flood.box.shrink(half(self._geometry.fov))
         seeds = found[((found >= centers.start) & (found < centers.stop)).all(axis=1)]
         owners, origins, tally = self._fill(seeds, "seeds")
@@ -54,12 +48,10 @@ class FloodedBlock:
 
     def with_consensus(self, first: FragmentGraph) -> FragmentGraph:
         second, _, tally = self._fill(first.seeds[::-1] + self._padding, "seeds in reverse")
-        pieces, dropped = intersect(
-            self._owners(first.fragments), second, self._settings.min_segment_size
-        )
-        return self._graph(
-            pieces, Counts(passes=tally["passes"], pieces_too_small=dropped) + first.tally
-        )
+        least = self._settings.min_segment_size
+        pieces, dropped = intersect(self._owners(first.fragments), second, least)
+        tally = Counts(passes=tally["passes"], pieces_too_small=dropped)
+        return self._graph(pieces, tally + first.tally)
 
     def agglomerated(self, given: FragmentGraph) -> FragmentGraph:
         size, flood, owners = self._image.voxel_size, self._flood, self._owners(given.fragments)
@@ -79,9 +71,8 @@ class FloodedBlock:
 
         with Progress(len(pairs), "pairs of segments") as self._shown:
             saved_loop(self._saves / "pairs.npz", {"scores": scores}, tally, len(pairs), regrow)
-        return replace(
-            graph_of_pairs(given.fragments, pairs, scores, places), tally=tally + given.tally
-        )
+        graph = graph_of_pairs(given.fragments, pairs, scores, places)
+        return replace(graph, tally=tally + given.tally)
 
     def _fill(self, seeds: np.ndarray, nouns: str) -> tuple[np.ndarray, np.ndarray, Counts]:
         """The owners, the seed of each segment, and what became of all seeds."""
@@ -101,7 +92,7 @@ class FloodedBlock:
             saved_loop(self._saves / f"{nouns}.npz", state, tally, len(seeds), try_seed)
         return owners, seeds[accepted], tally
 
-    def _one_pass(self, image: np.ndarray, canvas: np.ndarray) -> np.ndarray:
+    def _pass(self, image: np.ndarray, canvas: np.ndarray) -> np.ndarray:
         self._shown.update(0)  # the first objects are the largest, and one may take an hour
         return self._network(image, canvas)
 

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from ffnflow.artifacts.documents import Arrays
-from ffnflow.geometry import FfnGeometry
 from ffnflow.models import weights
 from ffnflow.models.batching import Batched
 from ffnflow.models.winograd_op import winograd_if_faster
+from ffnflow.settings.ffn import FfnGeometry
 from ffnflow.settings.networks import AnyNetwork
 from ffnflow.tasks.ffn.network import build_network
 

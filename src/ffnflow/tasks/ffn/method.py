@@ -14,17 +14,13 @@ from ffnflow.inference.method import Method
 from ffnflow.segmentation.agglomeration import merge_by_score
 from ffnflow.segmentation.stitching import cut_flooded
 from ffnflow.settings.cards import FfnCard
-from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.segmentation import GPU_BATCH_SIZE
 from ffnflow.tasks.ffn.block import FloodedBlock
 
 
 class FloodMethod(Method[FfnCard]):
     def steps(self, driver: Driver) -> list[Step]:
-        fov, last = (
-            FfnRun(model=self.card.model).geometry.fov,
-            self.blocks.with_overlap(len(self.blocks) - 1),
-        )
+        fov, last = self.card.geometry.fov, self.blocks.with_overlap(len(self.blocks) - 1)
         if not (self.card.segmentation.pad or last.shrink(half(fov)).voxels):
             raise UserError(
                 f"The FOV ({show(fov)}) does not fit in {show(last.shape)} voxels. "
@@ -52,27 +48,20 @@ class FloodMethod(Method[FfnCard]):
         at_once = driver.batch_size or (GPU_BATCH_SIZE if has_gpu() else 1)
         if model.adaptive_norm or self.blocks.is_whole:  # a batch would mix the blocks' statistics
             at_once = 1
-        network = flood_network(
-            model, FfnRun(model=model).geometry, self.weights, batch_size=at_once
-        )
+        network = flood_network(model, self.card.geometry, self.weights, batch_size=at_once)
 
         def unless_stopped(image: np.ndarray, canvas: np.ndarray) -> np.ndarray:
-            if (
-                driver.machine.stop_request.is_set()
-            ):  # an object may take longer than the warning gives
+            if driver.machine.stop_request.is_set():  # an object may outlast the time that is left
                 raise InterruptedRun("Stopped within an object.", progressed=False)
             return network(image, canvas)
 
         def flood(index: int) -> None:
             saves = driver.output.work / "saved" / str(index)
-            block = FloodedBlock(
-                self.card, self.image, self.blocks.with_overlap(index), unless_stopped, saves
-            )
+            box = self.blocks.with_overlap(index)
+            block = FloodedBlock(self.card, self.image, box, unless_stopped, saves)
             if driver.earlier:
-                graph, has_consensus = (
-                    read_graph(driver.earlier[1]),
-                    driver.earlier[0].card.segmentation.consensus,
-                )
+                shorter, path = driver.earlier
+                graph, has_consensus = read_graph(path), shorter.card.segmentation.consensus
             else:
                 graph, has_consensus = block.filled(), False
             if settings.consensus and not has_consensus:

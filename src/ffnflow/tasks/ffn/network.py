@@ -4,8 +4,9 @@ from typing import Any
 
 import keras
 
-from ffnflow.geometry import FfnGeometry, Vec3, vec3
+from ffnflow.geometry import Vec3, vec3
 from ffnflow.models.custom import call_network
+from ffnflow.settings.ffn import FfnGeometry
 from ffnflow.settings.networks import AnyNetwork, BuiltInNetwork, CustomNetwork, MultiscaleNetwork
 from ffnflow.tasks.ffn.attention import self_attention
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from ffnflow.errors import UserError
-from ffnflow.geometry import Blocks, VoxelSize, half, label_of
+from ffnflow.geometry import Blocks, half, label_of
 from ffnflow.settings import jobs
-from ffnflow.settings.cards import FfnCard, Normalisation
+from ffnflow.settings.cards import FfnCard
 from ffnflow.settings.config import Config
 from ffnflow.settings.ffn import FfnRun, default_fov
 from ffnflow.settings.networks import BuiltInNetwork, MultiscaleNetwork
-from ffnflow.settings.segmentation import GPU_BATCH_SIZE, FloodSettings, FloodTrials
+from ffnflow.settings.segmentation import GPU_BATCH_SIZE, FloodTrials
 from ffnflow.settings.stages import PartitionRules
 from ffnflow.tasks.ffn.problems import ffn_problems
 from ffnflow.tasks.task import Result, Task, VoxelSizes
@@ -83,20 +83,11 @@ class FfnTask(Task[FfnRun]):
             spheres=settings.exclusion_spheres.get(name, ()),
         )
 
-    def card(
-        self, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
-    ) -> FfnCard:
-        run, settings = self.run, FloodSettings()
+    def card(self, **of_training: Any) -> FfnCard:
+        run = self.run
         if run.segmentation:
-            settings = run.trials[0] if run.trials else run.segmentation.base
-        facts: dict[str, Any] = {
-            "voxel_size": voxel_size,
-            "normalisation": normalisation,
-            "step": step,
-        }
-        return FfnCard(
-            task="ffn", model=run.model, thresholds=run.thresholds, segmentation=settings, **facts
-        )
+            of_training["segmentation"] = run.trials[0] if run.trials else run.segmentation.base
+        return FfnCard(task="ffn", model=run.model, thresholds=run.thresholds, **of_training)
 
     @property
     def weight_count(self) -> int:
@@ -112,7 +103,7 @@ class FfnTask(Task[FfnRun]):
 
     @staticmethod
     def bytes_to_apply(card: FfnCard, blocks: Blocks, batch_size: int | None = None) -> list[int]:
-        padded = blocks.largest.grow(half(FfnRun(model=card.model).geometry.fov))
+        padded = blocks.largest.grow(half(card.geometry.fov))
         return [100 * padded.voxels * (batch_size or GPU_BATCH_SIZE)]
 
     def bytes_stored(self, job: jobs.ApplyJob) -> float:

@@ -27,9 +27,8 @@ class MaskMethod(Method[MaskCard]):
         network = saved_network(model, window, self.weights)
         classes, probabilities = driver.array(draft / CLASSES, "uint8", part=tiles.size), None
         if settings.probabilities:
-            probabilities = driver.array(
-                draft / PROBABILITIES, "float32", model.classes, part=tiles.size
-            )
+            folder = draft / PROBABILITIES
+            probabilities = driver.array(folder, "float32", model.classes, part=tiles.size)
         background = np.eye(model.classes, dtype=np.float32)[0]
 
         def predict(index: int) -> None:
@@ -41,8 +40,7 @@ class MaskMethod(Method[MaskCard]):
             outputs = predict_tile(network, window, self.image.read, tile)
             driver.write(classes, tile, classes_of(outputs).numpy())
             if probabilities is not None:
-                driver.write(
-                    probabilities, tile, class_probabilities(outputs, self.card.loss).numpy()
-                )
+                of_classes = class_probabilities(outputs, self.card.loss).numpy()
+                driver.write(probabilities, tile, of_classes)
 
         return Worker(predict)

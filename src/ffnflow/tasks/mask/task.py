@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ffnflow.geometry import Blocks, Vec3, VoxelSize, Window, label_of
+from ffnflow.geometry import Blocks, Vec3, Window, label_of
 from ffnflow.metrics.classes import CLASS_SCORES, confusion_matrix
 from ffnflow.settings import jobs
-from ffnflow.settings.cards import MaskCard, Normalisation
+from ffnflow.settings.cards import MaskCard
 from ffnflow.settings.config import Config
 from ffnflow.settings.mask import MaskRun, SparseDraw
 from ffnflow.settings.segmentation import PredictionSettings
@@ -63,9 +63,7 @@ class MaskTask(Task[MaskRun]):
         """A held-out volume has one too, because making the partitions checks its classes."""
         classes, radius = self.run.model.classes, self.run.sampling.radius
         label = f"{header.row.name}_classes-{classes}"
-        job = jobs.PartitionJob(
-            label=label, volume=header.truth(), radius=(0, 0, 0), classes=classes
-        )
+        job = jobs.PartitionJob(label=label, volume=header.truth(), classes=classes)
         if self.sparse_draw and header.row.role == "train":
             near = {"label": f"{label}_near-{label_of(radius)}", "radius": radius, "sparse": True}
             return job.model_copy(update=near)
@@ -81,15 +79,8 @@ class MaskTask(Task[MaskRun]):
     def held_out_tile(self) -> Vec3:
         return self._scoring_window.output
 
-    def card(
-        self, voxel_size: VoxelSize | None, normalisation: Normalisation, step: int
-    ) -> MaskCard:
-        facts: dict[str, Any] = {
-            "voxel_size": voxel_size,
-            "normalisation": normalisation,
-            "step": step,
-        }
-        return MaskCard(task="mask", model=self.run.model, loss=self.run.loss_name, **facts)
+    def card(self, **of_training: Any) -> MaskCard:
+        return MaskCard(task="mask", model=self.run.model, loss=self.run.loss_name, **of_training)
 
     @property
     def weight_count(self) -> int:

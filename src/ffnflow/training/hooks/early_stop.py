@@ -1,11 +1,8 @@
 """Ends a run whose training patches have become good enough."""
 
-import logging
-
+from ffnflow.log import log
 from ffnflow.settings.training import EarlyStop
 from ffnflow.training.hooks.base import Hook, View
-
-log = logging.getLogger(__name__)
 
 
 class EarlyStopper(Hook):

@@ -1,6 +1,5 @@
 """Saving the whole state of a run, and resuming from it."""
 
-import logging
 from collections import defaultdict
 from dataclasses import replace
 
@@ -8,14 +7,13 @@ import numpy as np
 
 from ffnflow.artifacts.checkpoints import Checkpoint, Checkpoints
 from ffnflow.artifacts.documents import Arrays, below, prefixed
+from ffnflow.log import log
 from ffnflow.settings.training import RecordSettings
 from ffnflow.training.backends import Backend
 from ffnflow.training.examples import Slots
 from ffnflow.training.hooks.base import Hook, View
 from ffnflow.training.learner import check_finite
 from ffnflow.training.progress import Progress
-
-log = logging.getLogger(__name__)
 
 
 class Saver(Hook):

@@ -1,11 +1,9 @@
 """The progress line in the log."""
 
-import logging
 from datetime import timedelta
 
+from ffnflow.log import log
 from ffnflow.training.hooks.base import Hook, View
-
-log = logging.getLogger(__name__)
 
 
 class StatusLine(Hook):

@@ -21,10 +21,7 @@ class TableHook(Hook):
         write_text(self.path, "".join(line for line in whole if self._step_of(line) <= step))
 
     def append(self, step: int, values: Mapping[str, float | str]) -> None:
-        cells = [
-            str(value) if isinstance(value, int | str) else f"{value:.6g}"
-            for value in values.values()
-        ]
+        cells = [one if isinstance(one, int | str) else f"{one:.6g}" for one in values.values()]
         with self.path.open("a") as file:
             if file.tell() == 0:
                 print("step", *values, sep=",", file=file)

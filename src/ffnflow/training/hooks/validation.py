@@ -1,10 +1,10 @@
 """Scores the validation patches while training goes on."""
 
-import logging
 from contextlib import closing
 from pathlib import Path
 
 from ffnflow.artifacts.checkpoints import MAIN_PART, model_weights
+from ffnflow.log import log
 from ffnflow.models import weights
 from ffnflow.training import loop
 from ffnflow.training.backends import Backend
@@ -12,8 +12,6 @@ from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.hooks.base import View
 from ffnflow.training.hooks.table import TableHook
 from ffnflow.training.trainable import Trainable
-
-log = logging.getLogger(__name__)
 
 
 class Validation(TableHook):
