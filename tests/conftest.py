@@ -1,8 +1,11 @@
 import os
+import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cluster import Slurm
 from support import ROOT, Project, blobs, write_volume
 
 from ffnflow.sampling.phantom import packed_neurites
@@ -18,7 +21,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # results are compared to the last digi
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.stem not in ("test_slurm", "test_workflow"))
+    items.sort(key=lambda item: (item.path.parent.name != "system", "slurm" not in item.path.stem))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,3 +74,15 @@ def masks(project, tissue):
 @pytest.fixture
 def project(tmp_path, neurites):
     return Project(tmp_path, neurites)
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if not all(Path("/usr/sbin", daemon).exists() for daemon in ("slurmctld", "slurmd", "munged")):
+        pytest.skip("SLURM is not installed; Debian's package is slurm-wlm.")
+    with tempfile.TemporaryDirectory(prefix="slurm") as folder:  # short, for munge's socket
+        os.chmod(folder, 0o755)
+        cluster, script = Slurm(Path(folder)), ROOT / "tests/slurm_cluster.sh"
+        subprocess.run([script, "start"], env=cluster.env, check=True)
+        yield cluster
+        subprocess.run([script, "stop"], env=cluster.env, check=True)

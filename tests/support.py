@@ -87,8 +87,13 @@ def run(*command, cwd=None, ranks=1, status=0, env=None, timeout=1800):
     return done.stdout
 
 
-def ffnflow(*arguments, **options):
-    return run(BIN / "ffnflow", *arguments, **options)
+def ffnflow(*arguments, cwd=".", status=0, **options):
+    """Without `ranks` or an `env`, it runs in a process that has its imports done."""
+    if options.get("ranks", 1) > 1 or "env" in options:
+        return run(BIN / "ffnflow", *arguments, cwd=cwd, status=status, **options)
+    found, said = forked(_ffnflow, *arguments, cwd=Path(cwd).absolute())
+    assert found != 0 if status is None else found == status, said
+    return said
 
 
 def _without_signals():
@@ -130,14 +135,14 @@ def _in_fork(function, arguments, cwd, env, log):
     function(*arguments)
 
 
-def _ffnflow_run(*arguments):
+def _ffnflow(*arguments):
     import snakemake.cli
 
     def start_snakemake(_, words):
         sys.argv = words[2:]
         snakemake.cli.main()
 
-    sys.argv, os.execv = ["ffnflow", "run", *map(str, arguments)], start_snakemake
+    sys.argv, os.execv = ["ffnflow", *map(str, arguments)], start_snakemake
     main()
 
 
@@ -158,9 +163,8 @@ def _run_jobs(calls, fatal_rename):
     kinds["train_model"] = jobs.TrainJob
     with guarded() as comm:
         for rule, settings in calls:
-            print(
-                f"job {rule} {(job := kinds[rule].model_validate_json(settings)).label}", flush=True
-            )
+            job = kinds[rule].model_validate_json(settings)
+            print(f"job {rule} {job.label}", flush=True)
             run_job(job, Machine(comm, threads=1))
             for path in job.outputs if job.completes_result else ():  # as Snakemake does
                 (path / ".snakemake_timestamp" if path.is_dir() else path).touch()
@@ -291,9 +295,7 @@ class Project:
         return ffnflow(name, self.write(), *arguments, cwd=self.folder, **options)
 
     def dry_run(self, *options, status=0):
-        found, said = forked(_ffnflow_run, self.write(), "-n", *options, cwd=self.folder)
-        assert found == status, said
-        return said
+        return self.command("run", "-n", *options, status=status)
 
     def update(self, *options, fatal_rename=0):
         """Like `ffnflow run`, but the jobs that Snakemake plans share one process."""

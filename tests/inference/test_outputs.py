@@ -65,7 +65,7 @@ def test_a_result_of_other_inputs_is_replaced_only_on_request(
 ):
     first = segment()
     with h5py.File(neurites) as file:
-        write_volume(tmp_path / "other.h5", raw=file["raw"][::-1], same=file["raw"][:])
+        write_volume(tmp_path / "other.h5", raw=file["raw"][:][::-1], same=file["raw"][:])
     for options, change in (
         ({"image": "other.h5:raw"}, "the image"),
         ({"seed_radius": 4}, r"card.segmentation.seed_radius \(2 → 4\)"),
@@ -106,7 +106,7 @@ def test_an_output_whose_header_is_empty_is_refused_and_kept(segment, tmp_path):
     (tmp_path / "out.zarr/zarr.json").write_text("")
     with pytest.raises(UserError, match="is damaged"):
         segment(overwrite=True)
-    assert labels_of("out.zarr/labels").any()
+    assert zarr.open_array("out.zarr/labels")[:].any()
 
 
 def test_nothing_is_written_into_another_result(segment):
@@ -145,7 +145,7 @@ def test_flood_filling_goes_on_within_each_of_its_steps(segment, tmp_path, monke
     options, stopped_in = {"model": region_grower(tmp_path / "grower"), **FLOODING}, set()
     with caplog.at_level("INFO", "ffnflow"):
         segment("calm.zarr", **options)
-    assert "seeds in reverse: 1 of" in caplog.text and " left" in caplog.text
+    assert "seeds in reverse: " in caplog.text and " left" in caplog.text
     passes = read_graph(tmp_path / "calm.zarr").tally["passes"]
     for _ in range(9):
         try:

@@ -46,7 +46,7 @@ def _finished(tmp_path_factory, neurites):
     project.set(segmentation__seeds="per_section")  # so small a volume has few in 3-D
     project.set_run(segmentation__candidates=copy.deepcopy(CANDIDATES))
     project.set(runs__rival={"task": "affinity", "steps": 5, "model": TINY_AFFINITY})
-    project.command("run")
+    project.update()
     return project
 
 

@@ -185,7 +185,7 @@ def test_a_file_behind_an_hdf5_file_is_watched(finished, neurites, kind):
             whole = h5py.VirtualLayout((56, 36, 40), "u1")
             whole[:] = h5py.VirtualSource("new.h5", "raw", whole.shape)
             file.create_virtual_dataset("raw", whole).attrs["resolution"] = (10, 10, 10)
-    assert "blocks to go" not in finished.set(volumes__2__image="front.h5").update()
+    assert "blocks to go" not in finished.set(volumes__2__image="front.h5:raw").update()
     assert "Nothing to be done" in finished.copied_to(finished.folder.with_name("b")).dry_run()
     write_input(finished.folder / "new.h5", neurites, version=1)
     assert planned_rules(finished.dry_run()) == SEGMENT
@@ -233,8 +233,8 @@ def test_a_copy_without_snakemakes_folder_reruns_what_the_original_would(finishe
 
 
 def test_a_change_to_the_held_out_volumes_does_not_hide_one_to_the_training(finished):
-    said = finished.set(evaluation__patches=5, volumes__1__mean=99).set_run(steps=6).dry_run()
-    assert planned_rules(said) == TRAIN | {"choose_held_out", "measure_volume"}
+    said = finished.set(volumes__1__box="32:,:,:").set_run(steps=6).dry_run()
+    assert planned_rules(said) == TRAIN | PREPARE - {"build_coordinates"}
 
 
 @pytest.mark.parametrize("pattern", ["results/tables/scores.csv", f"{SEGMENTATION}/labels/c"])

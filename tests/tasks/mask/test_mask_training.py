@@ -64,7 +64,7 @@ def test_the_scores_are_those_of_the_prediction_that_users_get(masks, tissue):
     row = {"name": "c", "role": "predict", "image": f"{tissue}:raw", "box": "30:,:,:"}
     masks.config["volumes"].append(row)
     masks.set(evaluation__patches=100).set_run(model__num_classes=4, optimizer__learning_rate=0.01)
-    scores = summary_of(masks)["validation"]
+    scores = summary_of(masks.set_run(steps=60))["validation"]
     masks.do("predict_volume")
     predicted = open_volume(f"{masks.folder}/results/predictions/tiny/c.zarr")
     found = predicted.read(predicted.box)
@@ -72,7 +72,7 @@ def test_the_scores_are_those_of_the_prediction_that_users_get(masks, tissue):
         truth = file["classes"][30:]
     matrix = [[((truth == t) & (found == p)).sum() for p in range(4)] for t in range(4)]
     assert scores["confusion"] == matrix and np.count_nonzero(matrix) > 3
-    assert scores["dice"][3] == (0 if (found == 3).any() else None)  # the truth has none
+    assert scores["dice"][3] is None  # neither in the truth nor predicted
 
 
 def test_class_scores_follow_their_definitions():
