@@ -13,6 +13,8 @@ from ffnflow.settings.cards import AffinityCard, FfnCard
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.tasks.ffn.network import build_network
 
+GREY = {"mean": 146.827, "stddev": 36.5356}  # of the fixture `neurites`
+
 
 def edge_finder(folder, **segmentation):
     """An affinity U-Net that passes on the grey value, so that dark membranes are boundaries."""
@@ -30,7 +32,7 @@ def edge_finder(folder, **segmentation):
         model=model,
         segmentation={"threshold": 0.5, "context": 2, **segmentation},
         voxel_size=(10, 10, 10),
-        normalisation={"mean": 0, "stddev": 12, "per_volume": False},
+        normalisation={"mean": 0, "stddev": 12, "per_volume": False, "grey": GREY},
         step=0,
     )
     save_model(folder, card, arrays)
@@ -58,7 +60,7 @@ def region_grower(folder, darkest=132):
         spread[middle][0, :2], spread[middle][1, 2], arrays[f"conv{block}_a/bias"][1] = -99, 1, -1
         clip[middle][:, 1] = 1, -1, -1  # relu(x) − relu(x − 1) takes the place of the old object
     arrays["conv_lom/kernel"][..., 1, 0], arrays["conv_lom/bias"][0] = 7, -0.1
-    scale = {"mean": 0, "stddev": 1, "per_volume": False}
+    scale = {"mean": 0, "stddev": 1, "per_volume": False, "grey": GREY}
     facts = {"thresholds": {}, "voxel_size": (10, 10, 10), "normalisation": scale, "step": 0}
     save_model(folder, FfnCard(task="ffn", model=run.model, **facts), arrays)
     return folder

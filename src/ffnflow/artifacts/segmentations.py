@@ -54,7 +54,7 @@ class FragmentGraph:
 
 
 _FILTERS = {
-    "seeds_excluded": "were excluded",
+    "seeds_excluded": "were blank or excluded",
     "seeds_taken": "lay in or beside a segment",
     "seeds_lost": "fell below move_threshold",
     "seeds_too_small": "grew less than min_segment_size",

@@ -51,7 +51,7 @@ class Truth:
         self, volume: NormalisedVolume, card: SegmentingCard, traced: SkeletonSource | None
     ) -> None:
         self.volume, self.image, self._traced = volume, Image(volume.source, card), traced
-        self.voxel_size, self.spans_sections = self.image.voxel_size, card.model.spans_sections
+        self.voxel_size, self.spans_sections = self.image.own_voxel_size, card.model.spans_sections
 
     def labels(self) -> np.ndarray:
         labels = self.volume.labels(self.volume.label_box)
@@ -79,7 +79,7 @@ class Segmented:
         self._nodes = tuple(truth.skeletons.voxels.T)
         self._filled = graph.fragments
         if not graph.fragments.all():
-            self._filled = fill(graph.fragments, truth.image.spacing)[0]
+            self._filled = fill(graph.fragments, truth.image.spacing(truth.voxel_size))[0]
         # The sections of a 2-D stack have nothing to do with each other.
         whole = Box.of_shape(self._labels.shape)
         self._parts = [whole] if truth.spans_sections else list(whole.blocks((1, *whole.shape[1:])))

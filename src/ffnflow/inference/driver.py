@@ -2,11 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from ffnflow.artifacts import zarrs
 from ffnflow.artifacts.code import code_digests
 from ffnflow.artifacts.documents import Arrays, read_archive, write_archive
 from ffnflow.artifacts.groups import SEGMENTATION
@@ -16,8 +12,9 @@ from ffnflow.artifacts.parts import EVERYTHING, JobShare, Step, work_through
 from ffnflow.artifacts.provenance import Provenance
 from ffnflow.artifacts.segmentations import describe_filters, read_merges, read_tally
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Vec3, round_up, vec3
+from ffnflow.geometry import vec3
 from ffnflow.inference import version_1
+from ffnflow.inference.arrays import ResultArrays
 from ffnflow.inference.method import Method
 from ffnflow.inference.stitcher import Stitcher
 from ffnflow.log import log, warn
@@ -30,9 +27,8 @@ from ffnflow.settings.jobs import ApplyJob
 from ffnflow.settings.segmentation import BlockSettings, GraphSettings
 from ffnflow.volumes.references import location
 
-_SHARD_OF_WHOLE = 256
-# A new threshold changes only the labels, which follow from the stored graph.
-_UNTRACKED = {"card": {"step": True, "segmentation": {"threshold"}}}
+# A new threshold changes only the labels, and `grey` counts through the scale that it leads to.
+_UNTRACKED = {"card": {"step": True, "segmentation": {"threshold"}, "normalisation": {"grey"}}}
 
 
 class _Recipe(Settings):
@@ -80,6 +76,7 @@ class Driver:
         self.earlier = machine.comm.ask_chief(self._find_shorter, earlier or path)
         if self.earlier and not earlier and other_result == "refuse":
             self.output.other_result = "set aside"
+        self.arrays = ResultArrays(method.image, method.blocks, self.output)
         self.seconds: dict[str, float] = {}  # of each step, over all ranks and starts
 
     def run(self) -> None:
@@ -103,29 +100,14 @@ class Driver:
 
         claim_device_to_infer(self.machine)
         image, blocks = self.method.image, self.method.blocks
-        is_held = blocks.is_whole and self.method.kind == SEGMENTATION
-        image.volume.scales = self.machine.comm.ask_chief(image.scales, is_held)
+        image.volume.scales = self.machine.comm.ask_chief(lambda: image.scales)
+        if self.machine.comm.rank == 0:
+            log.info(image.describe_fitting())
         if image.volume.image_volume.is_slow and max(blocks.counts[1:]) > 2:
             warn(
                 f"each block reads whole sections of {image.source.image}. The workflow "
                 "copies such an image to Zarr first, and so can `ffnflow export`."
             )
-
-    def array(
-        self, folder: Path, dtype: str, *channels: int, part: Vec3 | None = None, **attributes: Any
-    ) -> Any:
-        """One of the image's shape and place, indexed like the image. It is created if need be.
-        Each `part`, or else each block, is a file, so that no two writers meet."""
-        image, blocks = self.method.image, self.method.blocks
-        if not part and blocks.is_whole:
-            part = vec3(min(n, _SHARD_OF_WHOLE) for n in round_up(blocks.size, (64, 64, 64)))
-        shape, shard = (*image.box.shape, *channels), (*(part or blocks.size), *channels)
-        attributes = image.placement | attributes
-        array = zarrs.create_sharded_array(folder, shape, dtype, shard, attributes)
-        return array.translate_to[*image.box.start, *(0 for _ in channels)]
-
-    def write(self, array: Any, box: Box, values: np.ndarray) -> None:
-        zarrs.write_zarr(array[box.slices], values, self.output.path)
 
     def write_piece(self, index: int, piece: Arrays, tally: Mapping[str, float]) -> None:
         """A block's fragments and their graph, as `segmentation.stitching` cuts them."""
@@ -149,6 +131,8 @@ class Driver:
             comm.ask_chief(self._note_finished, self.steps)
         if self.method.kind == SEGMENTATION:
             Stitcher(self).run(relabel)
+        elif not output.is_current:
+            self.arrays.resample_back(self.machine)
         if not output.is_current:
             comm.ask_chief(output.publish)
         comm.ask_chief(output.tidy_up)
@@ -186,7 +170,9 @@ class Driver:
     def _output_of(method: Method, path: Path) -> Output:
         inputs = [location(reference) for reference in method.image.source.references.values()]
         output = Output(path, method.kind, provenance_of(method), inputs)
-        if "made_from" in (stamp := method.kind.stamp_of(path)) and "provenance" not in stamp:
+        stamp, image = method.kind.stamp_of(path), method.image
+        is_version_1 = "made_from" in stamp and "provenance" not in stamp
+        if is_version_1 and not (image.is_resampled or image.is_regreyed):  # none of those was
             output.version_1_digest = version_1.digest_of(method)
         return output
 

@@ -8,11 +8,14 @@ import numpy as np
 from ffnflow.artifacts.files import listing, listing_digest
 from ffnflow.artifacts.statistics import image_digest, of_image
 from ffnflow.errors import UserError
-from ffnflow.geometry import Blocks, Box, VoxelSize, show
-from ffnflow.log import log, warn
+from ffnflow.geometry import Blocks, Box, Vec3, VoxelSize, has_thick_sections, show, vec3
+from ffnflow.inference.resampling import Resampling
+from ffnflow.log import log
 from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import VolumeSource
+from ffnflow.volumes.blank import blank_in
+from ffnflow.volumes.grey import fitted_scale, grey_around
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume, Scale
 from ffnflow.volumes.references import split_options, split_reference, without_equalising
@@ -20,70 +23,123 @@ from ffnflow.volumes.volume import open_volume
 
 _MOST_DIGESTED = 1 << 30  # voxels; more are too many to read twice
 _SHARE_OF_CACHE = 16
+_SAME_SIZE, _SAME_THICKNESS, _MOST_RESAMPLED = 1.1, 1.5, 32  # ratios of voxel sizes
 _SECTIONS_APART = 1e4  # times as far as they are, so that nothing is near in another section
 
 
 class Image:
-    """`box` is the labelled box, or else the volume's whole box, in the frame of `volume`."""
+    """A volume, fitted to a model in its grey values and its voxel size.
+
+    `volume.label_box` is what the result covers. `box` is the same space in the model's voxels,
+    and the methods take parts of that.
+    """
 
     def __init__(self, source: VolumeSource, card: ModelCard) -> None:
         if not card.model.membrane:
             source = source.model_copy(update={"membrane": None})
         elif not source.membrane:
-            raise UserError(
-                "The model reads a membrane map beside the image. Give it as --membrane."
-            )
+            raise UserError("The model reads a membrane map too. Give it as --membrane.")
         if card.normalisation.equalised and not open_volume(source.image).is_equalised:
             log.info(f"Equalising {source.image}, as the model's training images were.")
             source = source.model_copy(update={"image": f"{source.image}[equalise]"})
         self.source, self._learnt = source, card.normalisation
         self._model: Any = card.model
         self.volume = NormalisedVolume(source, [], _SHARE_OF_CACHE)
-        self.box, ours = self.volume.label_box, self.volume.voxel_size
-        self.voxel_size: VoxelSize = ours or card.voxel_size or (1, 1, 1)
-        if card.voxel_size and not np.allclose(self.voxel_size, card.voxel_size, rtol=0.1):
-            learnt, given = show(card.voxel_size), show(self.voxel_size)
-            warn(f"the model learnt voxels of {learnt} nm, not {given}.")
-        self._scale_is_in_doubt = source.mean is None
+        self.own_voxel_size: VoxelSize = self.volume.voxel_size or card.voxel_size or (1, 1, 1)
+        own_box, shape = self.volume.label_box, self._shape_for(card)
+        self._place = own_box.shift(self.volume.offset)  # in the image's file
+        self.is_resampled = shape != own_box.shape
+        self.box = Box.of_shape(shape) if self.is_resampled else own_box
+        self.resampling = Resampling(own_box, self.box)
+        z, y, x = (self.resampling.steps * self.own_voxel_size).tolist()
+        self.voxel_size: VoxelSize = z, y, x
 
-    def scales(self, is_whole: bool) -> list[Scale]:
-        """For `volume.scales`. A volume that is not held whole is measured only if it must be."""
-        source, learnt = self.source, self._learnt
-        if is_whole or learnt.per_volume or source.membrane:
-            measured = of_image(self.volume, sampled=not is_whole)
-            return list(measured.seen_by(learnt, bool(source.membrane)).channels)
-        mean = learnt.mean if source.mean is None else source.mean
-        return [Scale(mean=mean, stddev=source.stddev or learnt.stddev)]
+    def _shape_for(self, card: ModelCard) -> Vec3:
+        ours, learnt = self.own_voxel_size, card.voxel_size or self.own_voxel_size
+        factors = np.divide(ours, learnt)
+        ratios = np.maximum(factors, 1 / factors)
+        if ratios.max() > _MOST_RESAMPLED:
+            raise UserError(
+                f"{self.source.image} has voxels of {show(ours)} nm, and the model learnt ones of "
+                f"{show(learnt)} nm. If that is no slip of units, use another scale of the image."
+            )
+        factors[ratios <= _SAME_SIZE] = 1
+        # Between thick sections, an interpolation shows no real tissue.
+        are_thick = has_thick_sections(ours) and has_thick_sections(learnt)
+        if self._model.fov[0] == 1 or (are_thick and ratios[0] <= _SAME_THICKNESS):
+            factors[0] = 1
+        return vec3(np.maximum(np.rint(factors * self.volume.label_box.shape), 1))
+
+    @functools.cached_property
+    def grey(self) -> Scale | None:
+        return grey_around(self.volume.image_volume, self._place)
+
+    @functools.cached_property
+    def scales(self) -> list[Scale]:
+        """For `volume.scales`. What the user has given counts before what is measured."""
+        scale = self.source.model_dump(include={"mean", "stddev"}, exclude_none=True)
+        if len(scale) < 2:
+            scale = fitted_scale(self.grey, self._learnt).model_dump() | scale
+        others = of_image(self.volume, sampled=True).channels[1:] if self.source.membrane else []
+        return [Scale(**scale), *others]
+
+    @property
+    def is_regreyed(self) -> bool:
+        """Whether a model with one scale for all its volumes needs another for this one."""
+        if self._learnt.per_volume or (self.source.mean is not None and self.source.stddev):
+            return False
+        return fitted_scale(self.grey, self._learnt) != fitted_scale(None, self._learnt)
+
+    def describe_fitting(self) -> str:
+        scale, sizes = self.scales[0], f"voxels of {show(self.own_voxel_size)} nm"
+        origin = "measured" if self.is_regreyed or self._learnt.per_volume else "the model's"
+        if self.source.mean is not None or self.source.stddev:
+            origin = "as given"
+        if self.is_resampled:
+            sizes += f", resampled to {show(np.round(self.voxel_size, 1))} and back"
+        elif not self.volume.voxel_size:
+            sizes = "no voxel size, so taken to have the model's"
+        grey = f"grey values {scale.mean:.4g} ± {scale.stddev:.4g} ({origin})"
+        return f"Fitting to {self.source.image}: {grey}; {sizes}."
 
     def read(self, box: Box) -> np.ndarray:
         """float32 (z, y, x, channels), mirrored beyond the volume's box."""
-        channels, scale = self.volume.channels(box), self.volume.scales[0]
+        read = self.volume.channels
+        channels = self.resampling.averaged(read, box) if self.is_resampled else read(box)
         if not np.isfinite(channels).all():
-            raise UserError(f"{self.source.image} holds NaN or infinite values in {box}.")
-        if self._scale_is_in_doubt and abs(shift := float(channels[..., 0].mean())) > 20:
-            self._scale_is_in_doubt = False
-            warn(
-                f"{self.source.image} has grey values around "
-                f"{scale.mean + shift * scale.stddev:g}, and the model learnt ones around "
-                f"{scale.mean:g}. Give this volume its own mean and stddev."
-            )
+            place = self.resampling.covering(box)
+            raise UserError(f"{self.source.image} holds NaN or infinite values in {place}.")
         return channels
+
+    def left_out(self, box: Box) -> np.ndarray:
+        """The voxels that get label 0, because they are blank or excluded."""
+        if self.is_resampled:
+            return self.resampling.nearest(self.left_out_of_volume, box)
+        return self.left_out_of_volume(box)
+
+    def left_out_of_volume(self, box: Box) -> np.ndarray:
+        """Likewise, in the volume's own voxels."""
+        image = self.volume.image_volume
+        blank = blank_in(image.read, image.box, box.shift(self.volume.offset))
+        return blank | self.volume.excluded(box)
 
     def blocks(self, settings: BlockSettings | None) -> Blocks:
         if settings is None:
             return Blocks.whole(self.box)
         return settings.cut(self.box, self._model, self.voxel_size)
 
-    @property
-    def spacing(self) -> VoxelSize:
-        """The voxel size, for finding what is nearest."""
-        z, y, x = self.voxel_size
+    def spacing(self, voxel_size: VoxelSize) -> VoxelSize:
+        """For finding what is nearest."""
+        z, y, x = voxel_size
         return z if self._model.spans_sections else z * _SECTIONS_APART, y, x
 
     @property
     def placement(self) -> dict[str, Any]:
-        """The attributes of an array that covers `box`."""
-        whole, start = self.volume.image_volume, self.box.shift(self.volume.offset).start
+        """The attributes of an array that covers the volume's box."""
+        whole, start = (
+            self.volume.image_volume,
+            self._place.start,
+        )
         attributes: dict[str, Any] = {"image_shape": whole.shape, "image_origin": start}
         if size := self.volume.voxel_size:
             offset_nm = np.multiply(start, size) + (whole.offset_nm or 0)
@@ -94,14 +150,14 @@ class Image:
     def content(self) -> dict[str, Any]:
         """What a result's provenance notes of it. The names of the files play no part."""
         source, volume = self.source, self.volume
-        scale: Any = {"mean": True, "stddev": True, "membrane": {"mean", "stddev"}}
         facts = {
-            "the box": [str(box.shift(volume.offset)) for box in (self.box, volume.image_box)],
+            "the box": [str(self._place), str(volume.image_box.shift(volume.offset))],
             "the image's place": self.placement,
-            "the grey scale": source.model_dump(include=scale),
+            "the grey scale": [[one.mean, one.stddev] for one in self.scales],
+            "the resampling": self.box.shape,
             "equalising": volume.image_volume.is_equalised,
         }
-        if self.box.voxels <= _MOST_DIGESTED:
+        if volume.label_box.voxels <= _MOST_DIGESTED:
             plain = source.model_copy(update={"image": without_equalising(source.image)})
             channels = 2 if source.membrane else 1
             return facts | {"the image": image_digest(LabelledVolume(plain), channels)}

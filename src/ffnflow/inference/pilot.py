@@ -22,8 +22,10 @@ def pilot(whole: Method, output: Path, machine: Machine) -> str:
     blocks, path = whole.blocks, output.with_name(f"{output.stem}.pilot.zarr")
     corner = np.add(blocks.box.start, half(vec3(np.subtract(blocks.box.shape, blocks.size))))
     box = Box.of_shape(blocks.size).shift(vec3(corner))
-    image = Image(whole.image.source.model_copy(update={"box": str(box)}), whole.card)
-    trial = replace(whole, image=image, blocks=Blocks(box, blocks.size, blocks.overlap))
+    place = whole.image.resampling.covering(box).shift(whole.image.volume.offset)
+    image = Image(whole.image.source.model_copy(update={"box": str(place)}), whole.card)
+    image.grey, box = whole.image.grey, image.box
+    trial = replace(whole, image=image, blocks=Blocks(box, box.shape, blocks.overlap))
 
     def seconds_of_steps() -> list[float]:
         driver = Driver(trial, path, machine, "overwrite", redo=True, batch_size=1)

@@ -43,9 +43,10 @@ class Stitcher:
                 self._join_graphs()
             fragments = Step("fragments", "blocks of fragments", len(self._blocks), self._number)
             work_through(fragments, self._output.journal(fragments.name), self._driver.machine)
+            self._driver.arrays.resample_back(self._driver.machine)
         if ask_chief(self._old_threshold) != self._threshold or relabel:
             ask_chief(self._write_lookups)
-            labels = Step("labels", "blocks of labels", len(self._blocks), self._label)
+            labels = Step("labels", "blocks of labels", len(self._driver.arrays.tiles), self._label)
             work_through(labels, Journal(self._notes), self._driver.machine)
             ask_chief(self._take_labels)
         self._driver.seconds["stitch"] = time.monotonic() - started
@@ -67,6 +68,10 @@ class Stitcher:
     def _write_graph(self, before: np.ndarray, edges: Edges, tally: Counts) -> None:
         driver, draft = self._driver, self._output.draft
         seeds = driver.read_piece(0, "seeds")[1].get("seeds", np.empty((0, 3), int))
+        if driver.method.image.is_resampled:
+            steps = driver.method.image.resampling.steps
+            edges = edges._replace(positions=((edges.positions + 0.5) * steps).astype(np.int32))
+            seeds = ((seeds + 0.5) * steps).astype(int)
         tables = dict(zip(GRAPH, (*edges, *driver.method.merge(edges), seeds), strict=True))
         for name, table in (tables | {"block_starts": before}).items():
             zarrs.write_zarr_table(draft / name, table)
@@ -76,12 +81,13 @@ class Stitcher:
     def _number(self) -> Worker:
         driver, draft = self._driver, self._output.draft
         before = zarrs.open_zarr_array(draft / "block_starts").read().result()
-        stored = driver.array(draft / "fragments", "uint32" if self._blocks.is_whole else "uint64")
+        dtype = "uint32" if self._blocks.is_whole else "uint64"
+        stored = driver.arrays.create(driver.arrays.folder / "fragments", dtype)
 
         def write(index: int) -> None:
             own = driver.read_piece(index, "fragments")[1]["fragments"]
             fragments = numbered(own, before[index]).astype(stored.dtype.numpy_dtype)
-            driver.write(stored, self._blocks[index], fragments)
+            driver.arrays.write(stored, self._blocks[index], fragments)
 
         return Worker(write)
 
@@ -106,16 +112,15 @@ class Stitcher:
         return self._patch / "lookup" / f"{threshold:g}"
 
     def _label(self) -> Worker:
-        driver, home = self._driver, self._output.home
+        arrays, home, threshold = self._driver.arrays, self._output.home, self._threshold
         old_threshold = self._comm.ask_chief(self._old_threshold)
-        stored = driver.array(self._patch / "labels", "uint64", threshold=self._threshold)
+        stored = arrays.create_for_users(self._patch / "labels", "uint64", threshold=threshold)
         fragments = open_volume(f"{home}:fragments")
 
         def write(index: int) -> None:
-            box = self._blocks[index].shift(negate(self._blocks.box.start))
+            box = arrays.tiles[index].shift(negate(arrays.tiles.box.start))
             ids = fragments.read(box)
-            labels = _looked_up(ids, self._lookup(self._threshold))
-            driver.write(stored, self._blocks[index], labels)
+            arrays.write(stored, arrays.tiles[index], _looked_up(ids, self._lookup(threshold)))
             if old_threshold is not None:
                 as_written = _looked_up(ids, self._lookup(old_threshold))
                 if (open_volume(f"{home}:labels").read(box) != as_written).any():

@@ -13,6 +13,8 @@ from ffnflow.inference.method import Method
 from ffnflow.inference.tiling import tiles_for
 from ffnflow.settings.segmentation import OF_AGGLOMERATION
 
+_NEWER: Any = {"normalisation": {"grey"}}
+
 
 def digest_of(method: Method) -> str:
     if method.kind == PREDICTION:
@@ -21,11 +23,11 @@ def digest_of(method: Method) -> str:
 
 
 def _of_prediction(method: Method) -> dict[str, Any]:
-    card, image, [scale] = method.card, method.image, method.image.scales(is_whole=False)
+    card, image, [scale] = method.card, method.image, method.image.scales
     shapes: dict[str, tuple[int, ...]] = {CLASSES: image.box.shape}
     if card.segmentation.probabilities:
         shapes[PROBABILITIES] = (*image.box.shape, card.model.classes)
-    facts = card.model_dump(mode="json", exclude={"segmentation"})
+    facts = card.model_dump(mode="json", exclude={"segmentation": True, **_NEWER})
     return {
         "model": [facts, weights_digest(method.weights)],
         "image": array_version(image.source.image),
@@ -38,7 +40,7 @@ def _of_prediction(method: Method) -> dict[str, Any]:
 
 def _of_whole(method: Method) -> list[Any]:
     card, image, content = method.card, method.image, hashlib.sha256()
-    image.volume.scales = image.scales(is_whole=True)
+    image.volume.scales = image.scales
     for box in image.box.blocks((16, 1024, 1024)):
         content.update(image.volume.channels(box).tobytes())
     content.update(np.packbits(image.volume.excluded(image.box)).tobytes())
@@ -53,7 +55,7 @@ def _of_blocks(method: Method) -> list[Any]:
     source, blocks = method.image.source, method.blocks
     return [
         1,
-        method.card.changed({"step": True, "segmentation": {"threshold", "tile"}}),
+        method.card.changed({"step": True, "segmentation": {"threshold", "tile"}, **_NEWER}),
         weights_digest(method.weights),
         source.changed({"name": True, "image": True, "exclude": {"path"}, "membrane": {"path"}}),
         [*map(array_version, source.references.values()), blocks.size, blocks.overlap],

@@ -1,4 +1,4 @@
-"""Fragments: small pieces that cover every voxel, and seldom cross a true boundary.
+"""Fragments: small pieces that cover all tissue, and seldom cross a true boundary.
 
 Affinities are float32 (z, y, x, offsets).
 """
@@ -20,6 +20,7 @@ _REPULSION_STRIDE = (1, 2, 2)  # every fourth repulsive edge is enough, as in Wo
 
 def fragments_of(
     affinities: np.ndarray,
+    tissue: np.ndarray,
     model: AffinityNetwork,
     settings: AgglomerationSettings,
     voxel_size: VoxelSize,
@@ -33,7 +34,8 @@ def fragments_of(
     if per_section is None:
         per_section = has_thick_sections(voxel_size)
     per_section |= not model.spans_sections
-    return find_fragments(nearest, voxel_size, per_section, settings.seed_radius, seeds), nearest
+    found = find_fragments(nearest, voxel_size, per_section, settings.seed_radius, seeds, tissue)
+    return found, nearest
 
 
 def mutex_segments(
@@ -56,10 +58,15 @@ def find_fragments(
     per_section: bool,
     seed_radius: int,
     seeds: np.ndarray | None = None,
+    tissue: np.ndarray | None = None,
 ) -> np.ndarray:
-    """uint32 ids from 1. `seeds` take the place of the maxima of the distance to a boundary."""
+    """uint32 ids from 1, and 0 outside any `tissue`.
+
+    `seeds` take the place of the maxima of the distance to a boundary.
+    """
     mean = (nearest[..., -2:] if per_section else nearest).mean(axis=-1)  # y and x come last
     fragments, count = np.empty(mean.shape, np.uint32), 0
+    tissue = np.ones(mean.shape, bool) if tissue is None else tissue
     sizes = voxel_size[1:] if per_section else voxel_size
     spacing = np.array(sizes) / min(sizes)
     span = 2 * np.maximum(np.round(seed_radius / spacing), 1).astype(int) + 1
@@ -74,7 +81,10 @@ def find_fragments(
         else:
             markers = (seeds[part] * inside).astype(np.int64)
         # Within a boundary all distances are 0, and the affinity says which side comes first.
-        flooded = watershed(-distance - mean[part], markers) if markers.any() else markers + 1
+        flooded = watershed(-distance - mean[part], markers, mask=tissue[part])
+        if (unreached := tissue[part] & (flooded == 0)).any():  # islands without a seed
+            flooded[unreached] = ndimage.label(unreached)[0][unreached] + flooded.max()
         dense, _ = fastremap.renumber(flooded)
-        fragments[part], count = dense.astype(np.uint32) + count, count + int(dense.max())
+        fragments[part] = np.where(dense, dense.astype(np.uint32) + count, 0)
+        count += int(dense.max())
     return fragments

@@ -4,10 +4,12 @@ A block's fragments end at its core. Where two blocks meet, each has its own vie
 of voxels at the face. Fragments that look alike in both views are one, and merge at any threshold.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import fastremap
 import numpy as np
+from scipy import ndimage
 from skimage.measure import label
 
 from ffnflow.artifacts.documents import Arrays, below, prefixed
@@ -17,6 +19,7 @@ from ffnflow.runtime.comm import Comm
 from ffnflow.segmentation.agglomeration import contacts, pooled
 
 _SEAM_SCORE = 1.001
+_REACH = 8  # voxels; more than half of any membrane
 _LEAST_IOU = 0.5
 _LEAST_VOXELS = 8  # specks agree by chance
 
@@ -35,6 +38,11 @@ def cut_watershed(
 ) -> Arrays:
     """Likewise, with the affinities across the far faces. Each offset follows one axis."""
     piece, _ = _cut(fragments, core)
+    # Far from any object, a fragment only fills space, and two blocks would agree by default.
+    is_near_object = ndimage.maximum_filter(nearest.mean(axis=-1) > 0.5, 2 * _REACH + 1)
+    for axis, side in itertools.product(range(3), ("near", "far")):
+        if f"{side}{axis}/ids" in piece:
+            piece[f"{side}{axis}/ids"] *= is_near_object[_face(core, axis, side == "far").slices]
     for channel, offset in enumerate(offsets):
         axis = int(np.argmax(np.abs(offset)))
         if f"far{axis}/ids" in piece:

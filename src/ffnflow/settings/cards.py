@@ -15,11 +15,17 @@ from ffnflow.settings.networks import AnyNetwork
 from ffnflow.settings.segmentation import AgglomerationSettings, ClassSettings, FloodSettings
 
 
-class Normalisation(Settings):
+class Scale(Settings):
+    """A network sees (value − mean) / stddev."""
+
     mean: float
     stddev: float
+
+
+class Normalisation(Scale):
     per_volume: bool  # each volume was scaled by its own statistics; these are their averages
     equalised: bool = False  # the training images went through CLAHE
+    grey: Scale | None = None  # of their tissue, as it was measured
 
 
 class _Card(Settings):

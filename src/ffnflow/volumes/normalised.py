@@ -5,18 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ffnflow.geometry import Box
-from ffnflow.settings.base import Settings
+from ffnflow.settings.cards import Scale
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.volumes.labelled import LabelledVolume
 
 CACHE_BYTES = 1 << 30  # for all volumes of a process
-
-
-class Scale(Settings):
-    """A network sees (value − mean) / stddev."""
-
-    mean: float
-    stddev: float
 
 
 class NormalisedVolume(LabelledVolume):

@@ -44,12 +44,11 @@ class AffinityMethod(Method[AffinityCard]):
 
     def _stored(self, driver: Driver) -> Any:
         """Those of blocks are kept with the result, and so take one byte each."""
-        model, output = self.card.model, driver.output
+        model, arrays, part = self.card.model, driver.arrays, self._parts()[1].size
         offsets = [model.offsets[i] for i in model.channels_for(self.card.segmentation)]
-        folder = output.work if self.blocks.is_whole else output.draft
+        folder = driver.output.work if self.blocks.is_whole else arrays.folder
         dtype = "float32" if self.blocks.is_whole else "uint8"
-        part = self._parts()[1].size
-        return driver.array(folder / "affinities", dtype, len(offsets), part=part, offsets=offsets)
+        return arrays.create(folder / "affinities", dtype, len(offsets), part=part, offsets=offsets)
 
     def _predictor(self, driver: Driver) -> Worker:
         driver.start_network()
@@ -60,11 +59,14 @@ class AffinityMethod(Method[AffinityCard]):
         network = saved_network(model, window, self.weights, channels)
 
         def predict(index: int) -> None:
+            left_out = self.image.left_out(parts[index])
+            if left_out.all():
+                return
             affinities = expit(predict_tile(network, window, self.image.read, parts[index]))
-            affinities[self.image.volume.excluded(parts[index])] = 0
+            affinities[left_out] = 0
             if not self.blocks.is_whole:
                 affinities = np.rint(255 * affinities).astype(np.uint8)
-            driver.write(stored, parts[index], affinities)
+            driver.arrays.write(stored, parts[index], affinities)
 
         return Worker(predict)
 
@@ -78,8 +80,8 @@ class AffinityMethod(Method[AffinityCard]):
             affinities = stored[seen.slices].read().result()
             if not self.blocks.is_whole:
                 affinities = affinities / np.float32(255)
-            fragments, nearest = fragments_of(affinities, model, settings, image.voxel_size)
-            fragments[image.volume.excluded(seen)] = 0
+            tissue = ~image.left_out(seen)
+            fragments, nearest = fragments_of(affinities, tissue, model, settings, image.voxel_size)
             piece = cut_watershed(fragments, nearest, offsets, self.blocks.core(index))
             driver.write_piece(index, piece, {})
 

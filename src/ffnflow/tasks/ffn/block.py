@@ -33,7 +33,7 @@ class FloodedBlock:
         self._padding: Vec3 = half(self._geometry.fov) if self._settings.pad else (0, 0, 0)
         self._inner = Box.of_shape(box.shape).shift(self._padding)
         self._channels = channels = image.read(box.grow(self._padding))
-        self._excluded = image.volume.excluded(box)
+        self._excluded = image.left_out(box)
         self._flood = Flood(self._pass, channels, card.geometry, card.thresholds, card.segmentation)
 
     def filled(self) -> FragmentGraph:
@@ -59,7 +59,7 @@ class FloodedBlock:
         usual = map(max, (across, _REGROW_RADIUS, _REGROW_RADIUS), self._geometry.radius)
         z, y, x = self._settings.regrow_radius or usual
         radius, axes = ((z, y, x), (0, 1, 2)) if self._spans_sections else ((0, y, x), (1, 2))
-        spacing, one_move = self._image.spacing, max(np.multiply(self._geometry.deltas, size))
+        spacing, one_move = self._image.spacing(size), max(np.multiply(self._geometry.deltas, size))
         pairs, places = closest_approaches(given.fragments, spacing, one_move, axes)
         scores, tally = np.zeros(len(pairs)), Counts()
 

@@ -32,9 +32,9 @@ class FloodMethod(Method[FfnCard]):
         return merge_by_score(edges)
 
     def shorter(self) -> Iterator["FloodMethod"]:
-        """Stitching loses the overlaps, so a result in blocks cannot be taken further."""
+        """Stitching loses the overlaps, and resampling the model's voxels, which it needs."""
         settings = self.card.segmentation.without_last_step
-        if settings and self.blocks.is_whole:
+        if settings and self.blocks.is_whole and not self.image.is_resampled:
             card = self.card.model_copy(update={"segmentation": settings})
             yield (method := FloodMethod(card, self.weights, self.image, self.blocks))
             yield from method.shorter()

@@ -4,6 +4,7 @@ import numpy as np
 
 from ffnflow.artifacts.groups import CLASSES, PREDICTION, PROBABILITIES
 from ffnflow.artifacts.parts import Step, Worker
+from ffnflow.geometry import Box
 from ffnflow.inference.driver import Driver
 from ffnflow.inference.method import Method
 from ffnflow.inference.tiling import predict_tile, tiles_for
@@ -22,25 +23,31 @@ class MaskMethod(Method[MaskCard]):
         from ffnflow.models.dense import saved_network
         from ffnflow.tasks.mask.outputs import class_probabilities, classes_of
 
-        model, settings, draft = self.card.model, self.card.segmentation, driver.output.draft
+        model, settings, arrays = self.card.model, self.card.segmentation, driver.arrays
         window, tiles = tiles_for(model, settings, self.image.box)
         network = saved_network(model, window, self.weights)
-        classes, probabilities = driver.array(draft / CLASSES, "uint8", part=tiles.size), None
-        if settings.probabilities:
-            folder = draft / PROBABILITIES
-            probabilities = driver.array(folder, "float32", model.classes, part=tiles.size)
+        classes = arrays.create(arrays.folder / CLASSES, "uint8", part=tiles.size)
         background = np.eye(model.classes, dtype=np.float32)[0]
+        if settings.probabilities:
+            folder = arrays.folder / PROBABILITIES
+            probabilities = arrays.create(folder, "float32", model.classes, part=tiles.size)
 
         def predict(index: int) -> None:
-            tile, most = tiles[index], settings.blank_variance
-            if most is not None and self.image.volume.image(tile).var(dtype=np.float64) <= most:
-                if probabilities is not None:
-                    driver.write(probabilities, tile, background)
-                return
-            outputs = predict_tile(network, window, self.image.read, tile)
-            driver.write(classes, tile, classes_of(outputs).numpy())
-            if probabilities is not None:
-                of_classes = class_probabilities(outputs, self.card.loss).numpy()
-                driver.write(probabilities, tile, of_classes)
+            tile, found = tiles[index], background
+            blank = self.image.left_out(tile)
+            if not (blank.all() or self._is_featureless(tile)):
+                outputs = predict_tile(network, window, self.image.read, tile)
+                arrays.write(classes, tile, np.where(blank, np.uint8(0), classes_of(outputs)))
+                if settings.probabilities:
+                    found = class_probabilities(outputs, self.card.loss).numpy()
+                    found[blank] = background
+            if settings.probabilities:
+                arrays.write(probabilities, tile, found)
 
         return Worker(predict)
+
+    def _is_featureless(self, tile: Box) -> bool:
+        if (most := self.card.segmentation.blank_variance) is None:
+            return False
+        voxels = self.image.volume.image(self.image.resampling.covering(tile))
+        return bool(voxels.var(dtype=np.float64) <= most)
