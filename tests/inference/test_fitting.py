@@ -119,7 +119,7 @@ def apply(request, models, neurites, tissue, tmp_path):
     """Applies the model to a changed copy of the volume that it is made for."""
     task, numbers = request.param.split()[0], itertools.count()
     with h5py.File(tissue if task == "mask" else neurites) as file:
-        raw = file["raw"][43:] if task == "ffn" else file["raw"][:]
+        raw = file["raw"][48:] if task == "ffn" else file["raw"][:]
     settings = {"ffn": FLOODING, "affinity in blocks": {"block": (28, 20, 25)}}.get(request.param)
 
     def call(change=lambda raw: raw, resolution=(10, 10, 10), **options):
@@ -146,7 +146,7 @@ def test_other_grey_values_voxels_and_margins_give_the_same_result(apply, caplog
     assert agreement(apply(lambda raw: raw * 0.4 + 130), expected) > 0.97
     with caplog.at_level("INFO", "ffnflow"):
         finer = apply(lambda raw: (raw * np.uint16(257)).repeat(2, 1).repeat(2, 2), (10, 5, 5))
-    assert "(measured); voxels of 10×5×5 nm, resampled to 10×10×10 and back." in caplog.text
+    assert "to the model's, and voxels of 10×5×5 nm, resampled to 10×10×10 and back" in caplog.text
     assert agreement(finer, expected.repeat(2, 1).repeat(2, 2)) > 0.97
 
     margins = (0, 0), (3, 0), (0, 60)
@@ -158,7 +158,8 @@ def test_other_grey_values_voxels_and_margins_give_the_same_result(apply, caplog
 @pytest.fixture
 def segment(models, tmp_path):
     def call(image, resolution=(10, 10, 10), **options):
-        path = write_volume(tmp_path / "em.h5", resolution, raw=image)
+        if not (path := tmp_path / "em.h5").exists():
+            write_volume(path, resolution, raw=image)
         in_process("segment", models / "affinity", path, tmp_path / "out.h5", **options)
         with h5py.File(tmp_path / "out.h5") as file:
             return file["labels"][:]

@@ -100,9 +100,9 @@ class Driver:
 
         claim_device_to_infer(self.machine)
         image, blocks = self.method.image, self.method.blocks
-        image.volume.scales = self.machine.comm.ask_chief(lambda: image.scales)
-        if self.machine.comm.rank == 0:
-            log.info(image.describe_fitting())
+        image.grey, image.scales = self.machine.comm.ask_chief(lambda: (image.grey, image.scales))
+        image.volume.scales = image.scales
+        log.info(image.describe_fitting())
         if image.volume.image_volume.is_slow and max(blocks.counts[1:]) > 2:
             warn(
                 f"each block reads whole sections of {image.source.image}. The workflow "

@@ -19,11 +19,12 @@ from ffnflow.volumes.grey import fitted_scale, grey_around
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume, Scale
 from ffnflow.volumes.references import split_options, split_reference, without_equalising
-from ffnflow.volumes.volume import open_volume
+from ffnflow.volumes.volume import open_volume, read_mirrored
 
 _MOST_DIGESTED = 1 << 30  # voxels; more are too many to read twice
 _SHARE_OF_CACHE = 16
 _SAME_SIZE, _SAME_THICKNESS, _MOST_RESAMPLED = 1.1, 1.5, 32  # ratios of voxel sizes
+_MEMBRANE_STDDEVS = 2.5  # below the mean grey value
 _SECTIONS_APART = 1e4  # times as far as they are, so that nothing is near in another section
 
 
@@ -91,20 +92,23 @@ class Image:
         return fitted_scale(self.grey, self._learnt) != fitted_scale(None, self._learnt)
 
     def describe_fitting(self) -> str:
-        scale, sizes = self.scales[0], f"voxels of {show(self.own_voxel_size)} nm"
-        origin = "measured" if self.is_regreyed or self._learnt.per_volume else "the model's"
+        grey, sizes = self.grey, f"voxels of {show(self.own_voxel_size)} nm"
+        values = f"grey values of {grey.mean:.4g} ± {grey.stddev:.4g}" if grey else "no tissue"
         if self.source.mean is not None or self.source.stddev:
-            origin = "as given"
+            values += ", scaled as you asked"
+        elif self.is_regreyed or self._learnt.per_volume:
+            values += ", scaled to the model's"
+        elif grey:
+            values += ", like the model's"
         if self.is_resampled:
             sizes += f", resampled to {show(np.round(self.voxel_size, 1))} and back"
         elif not self.volume.voxel_size:
-            sizes = "no voxel size, so taken to have the model's"
-        grey = f"grey values {scale.mean:.4g} ± {scale.stddev:.4g} ({origin})"
-        return f"Fitting to {self.source.image}: {grey}; {sizes}."
+            sizes = "no voxel size, so it is taken to be the model's"
+        return f"{self.source.image} has {values}, and {sizes}."
 
     def read(self, box: Box) -> np.ndarray:
         """float32 (z, y, x, channels), mirrored beyond the volume's box."""
-        read = self.volume.channels
+        read = self._read_volume
         channels = self.resampling.averaged(read, box) if self.is_resampled else read(box)
         if not np.isfinite(channels).all():
             place = self.resampling.covering(box)
@@ -119,9 +123,19 @@ class Image:
 
     def left_out_of_volume(self, box: Box) -> np.ndarray:
         """Likewise, in the volume's own voxels."""
+        return self._blank(box) | self.volume.excluded(box)
+
+    def _blank(self, box: Box) -> np.ndarray:
         image = self.volume.image_volume
-        blank = blank_in(image.read, image.box, box.shift(self.volume.offset))
-        return blank | self.volume.excluded(box)
+        return blank_in(image.read, image.box, box.shift(self.volume.offset))
+
+    def _read_volume(self, box: Box) -> np.ndarray:
+        """Blank space is as dark as a membrane, or objects would grow through a white margin."""
+        channels, scale = self.volume.channels(box), self.scales[0]
+        if grey := self.grey:
+            dark = (grey.mean - _MEMBRANE_STDDEVS * grey.stddev - scale.mean) / scale.stddev
+            channels[read_mirrored(self._blank, self.volume.image_box, box), 0] = dark
+        return channels
 
     def blocks(self, settings: BlockSettings | None) -> Blocks:
         if settings is None:
