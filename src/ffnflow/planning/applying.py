@@ -28,7 +28,8 @@ def applying_jobs(run: PlannedRun, header: Header, config: Config) -> Iterator[P
     if settings.labels_are_classes:
         given, unused = settings.segmentation.model_dump(), [*unused, "exclude"]
         ranks = given.pop("ranks")
-        given["probabilities"] |= config.links(header.row).get("membrane", [None])[0] == run.name
+        membrane = header.row.references.get("membrane", "")
+        given["probabilities"] |= membrane.startswith(f"{layout.prediction(result)}:")
         fields["tiles"] = ClassSettings(**given)
         card, blocks = card.model_copy(update={"segmentation": fields["tiles"]}), Blocks.whole(box)
     else:
