@@ -90,8 +90,10 @@ class RunFiles:
         self.model = self.folder / "model"
         self.evaluation = self.folder / "evaluation.json"
         self.pictures = self.folder / "pictures.npz"
-        self.segmentations = self.folder / "segmentations"
         self.fragments = self.folder / "fragments"
+
+    def segmentation(self, volume: str) -> Path:
+        return self.folder / "segmentations" / f"{volume}.h5"
 
 
 def log(rule: str, label: str) -> Path:

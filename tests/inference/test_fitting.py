@@ -193,6 +193,17 @@ def test_a_coarser_volume_takes_a_new_threshold_and_places_its_edges(segment, ne
     assert (graph.edges == at_edges[:, None]).any(axis=1).mean() > 0.8  # or a voxel beside them
 
 
+@pytest.mark.parametrize("options", [{}, {"block": (21, 36, 40)}])
+@pytest.mark.parametrize(("lost", "is_bridged"), [(1, True), (2, True), (3, False)])
+def test_neurons_pass_a_lost_section_but_no_gap(segment, neurites, options, lost, is_bridged):
+    with h5py.File(neurites) as file:
+        image = file["raw"][:]
+    image[20 : 20 + lost] = 255
+    labels = segment(image, **options)
+    assert not labels[20 : 20 + lost].any() and labels[19].all()
+    assert bool(set(labels[19].flat) & set(labels[20 + lost].flat)) == is_bridged
+
+
 def test_a_slip_of_units_is_refused(segment):
     with pytest.raises(UserError, match=r"voxels of 1000×1000×1000 nm.*slip of units"):
         segment(np.zeros((4, 5, 6), np.uint8), resolution=(1000, 1000, 1000))

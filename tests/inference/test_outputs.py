@@ -94,6 +94,28 @@ def test_proofread_labels_are_set_aside_for_a_new_threshold(segment, output):
     assert (labels_of(output.replace(".", ".old1.")) == proofread).all()
 
 
+def test_labels_that_are_edited_while_a_new_threshold_is_stopped_are_kept(segment):
+    segment(block=(28, 36, 40))
+    with pytest.raises(InterruptedRun):
+        segment(threshold=0.05, stop=StopAfter(1))
+    zarr.open_array("out.zarr/labels")[3, 4, 5] = 999
+    segment(threshold=0.05)
+    assert labels_of("out.old1.zarr")[3, 4, 5] == 999
+
+
+def test_labels_that_were_saved_back_without_their_attributes_are_kept(segment):
+    edited = segment("out.h5") + 1
+    write_volume("out.h5", resolution=None, labels=edited)
+    assert (segment("out.h5", threshold=0.05) != edited).any()
+    assert (labels_of("out.old1.h5") == edited).all()
+
+
+def test_another_tile_leaves_a_result_in_blocks_current(segment, monkeypatch):
+    first = segment(block=(28, 36, 40))
+    monkeypatch.setattr(dense, "saved_network", None)
+    assert (segment(block=(28, 36, 40), tile=16) == first).all()
+
+
 def test_a_second_writer_is_refused(segment, tmp_path):
     lock = layout.unfinished(tmp_path / "out.zarr").with_suffix(".lock")
     with Lock(lock, "", shared=True), pytest.raises(Locked, match="already being written"):
@@ -147,14 +169,14 @@ def test_flood_filling_goes_on_within_each_of_its_steps(segment, tmp_path, monke
         segment("calm.zarr", **options)
     assert "seeds in reverse: " in caplog.text and " left" in caplog.text
     passes = read_graph(tmp_path / "calm.zarr").tally["passes"]
-    for _ in range(9):
+    for budget in itertools.count(passes // 4, passes // 10):  # a stop loses the object in hand
         try:
-            segment(**options, stop=StopAfter(passes // 4))
+            segment(**options, stop=StopAfter(budget))
             break
         except InterruptedRun as stopped:
-            assert stopped.progressed
             saved = tmp_path.glob(".out.zarr.unfinished/*/.work/saved/0/*")
-            stopped_in.add(max(saved, key=lambda path: path.stat().st_mtime_ns).stem)
+            if stopped.progressed:
+                stopped_in.add(max(saved, key=lambda path: path.stat().st_mtime_ns).stem)
     assert len(stopped_in) > 1
     assert_same_arrays(arrays_of("out.zarr"), arrays_of("calm.zarr"))
     assert read_graph(tmp_path / "out.zarr").tally["passes"] == passes

@@ -1,6 +1,7 @@
 """An affinity run from its config to a scored segmentation."""
 
 import copy
+import shutil
 
 import h5py
 import numpy as np
@@ -112,3 +113,14 @@ def test_an_adopted_model_keeps_its_threshold_and_stays_out_of_excluded_voxels(f
     with h5py.File(finished.path("segmentations/c.h5", "old")) as file:
         assert ((file["labels"][:] == 0) == excluded[44:]).all()
         assert file["labels"].attrs["threshold"] == threshold
+
+
+def test_an_evaluation_keeps_what_a_user_has_added_or_edited(finished):
+    copied = shutil.copy(finished.path("segmentations/b.h5"), finished.path("segmentations/my.h5"))
+    finished.path("model/README").write_text("mine")
+    assert "Nothing to be done" in finished.dry_run()
+    with h5py.File(finished.path("segmentations/c.h5"), "a") as file:
+        file["labels"][3, 4, 5] = 999
+    finished.set(segmentation__threshold=0.9).do("evaluate_model")
+    assert [path.name for path in copied.parent.glob("*.old*")] == ["c.old1.h5"] and copied.exists()
+    assert finished.path("model/README").read_text() == "mine"

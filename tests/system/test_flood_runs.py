@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 
 import h5py
 import numpy as np
@@ -142,15 +141,12 @@ def test_the_command_repeats_the_workflows_result(finished, neurites):
     assert (read_graph(output).fragments == expected.fragments).all()
 
 
-def test_options_exclude_and_another_voxel_size(finished, neurites, caplog, monkeypatch):
+def test_the_command_takes_an_exclusion_and_goes_on_to_agglomerate(finished, neurites, monkeypatch):
     excluded = np.zeros((56, 36, 40), bool)
     excluded[:, :9] = True
     volume = {"exclude": str(write_volume(finished.folder / "no.h5", no=excluded))}
-    volume["voxel_size"] = [30, 10, 10]
     plain = {"consensus": False, "agglomerate": False}
-    with caplog.at_level(logging.WARNING):
-        first = apply(finished, neurites, **volume, **plain)
-    assert "learnt voxels of 10×10×10 nm, not 30×10×10" in caplog.text
+    first = apply(finished, neurites, **volume, **plain)
     assert not first.fragments[:, :9].any() and first.fragments[:, 9].any()
     monkeypatch.setattr(block, "find_seeds", None)  # it goes on from the output
     merged = apply(

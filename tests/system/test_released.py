@@ -138,5 +138,5 @@ def test_its_project_keeps_its_trainings_and_large_results(in_place, original):
         for key, score in before[run]["validation"].items():
             np.testing.assert_allclose(in_place.summary()[run]["validation"][key], score, atol=1e-3)
     assert_same_arrays(arrays_of(BLOCKWISE), arrays_of(original / BLOCKWISE))
-    assert "provenance" in zarr.open_group(PREDICTION, mode="r").attrs
+    assert "made_from" in zarr.open_group(PREDICTION, mode="r").attrs
     assert "Nothing to be done" in in_place.dry_run()

@@ -1,5 +1,6 @@
 """Writes that a reader sees whole or not at all."""
 
+import filecmp
 import glob
 import itertools
 import os
@@ -11,6 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
+
+from ffnflow.artifacts.files import listing
+from ffnflow.log import warn
 
 _PARTIAL = ".partial"
 
@@ -55,9 +59,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     (partial := _partial_name(path)).mkdir()
     try:
         yield partial
-        replace_folder(path, partial)
+        if not _hold_the_same(path, partial):  # large results know their inputs by their times
+            replace_folder(path, partial)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _hold_the_same(a: Path, b: Path) -> bool:
+    ours, theirs = ([name for name, _, _ in listing(folder)] for folder in (a, b))
+    return a.is_dir() and ours == theirs and all(filecmp.cmp(a / n, b / n, False) for n in ours)
 
 
 def replace_folder(path: Path, new: Path) -> None:
@@ -85,6 +95,11 @@ def free_name(path: Path) -> Path:
     """To set something aside: `a.old1.zarr` for `a.zarr`, or the next number that is free."""
     names = (path.with_suffix(f".old{n}{path.suffix}") for n in itertools.count(1))
     return next(name for name in names if not name.exists())
+
+
+def set_aside(old: Path, beside: Path) -> None:
+    aside = old.rename(free_name(beside.resolve()))
+    warn(f"The earlier {old} is kept as {aside}. Delete it if you do not need it.")
 
 
 def write_text(path: Path, text: str) -> None:

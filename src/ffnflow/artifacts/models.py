@@ -1,6 +1,7 @@
 """A saved model: a folder with `model.json` and `weights.npz`. Neither holds code or pickles."""
 
 import hashlib
+import shutil
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -12,7 +13,6 @@ from ffnflow.settings.base import explained
 from ffnflow.settings.cards import AnyCard, ModelCard
 
 _CARD, _WEIGHTS = "model.json", "weights.npz"
-_OUR_FILES = {_CARD, _WEIGHTS, ".snakemake_timestamp"}
 
 
 def check_trusted(folder: Path, card: ModelCard, trusted: str | None, where: str) -> None:
@@ -24,11 +24,12 @@ def check_trusted(folder: Path, card: ModelCard, trusted: str | None, where: str
 
 
 def save_model(folder: Path, card: ModelCard, weights: Arrays) -> None:
-    if folder.exists() and not (
-        folder.is_dir() and {file.name for file in folder.iterdir()} <= _OUR_FILES
-    ):
+    names = {file.name for file in folder.glob("[!.]*")}
+    if folder.is_file() or (names and not names & {_CARD, _WEIGHTS}):
         raise UserError(f"{folder} holds something other than a saved model. Choose a new folder.")
     with atomic_folder(folder.resolve()) as partial:
+        if names:  # users keep notes beside a model
+            shutil.copytree(folder, partial, symlinks=True, dirs_exist_ok=True)
         # Defaults are written out, so that the model outlives a change to them.
         write_json(partial / _CARD, "model", card.model_dump(mode="json"))
         write_archive(partial / _WEIGHTS, "weights", {}, weights)

@@ -56,7 +56,8 @@ class Output:
         stamp = self.kind.stamp_of(self.path)
         if "provenance" in stamp:
             return self.provenance.changes_since(Provenance(**json.loads(stamp["provenance"])))
-        if stamp.get("made_from", "") == self.version_1_digest and self.provenance.revision == 1:
+        is_as_in_version_1 = "made_from" in stamp and stamp["made_from"] == self.version_1_digest
+        if is_as_in_version_1 and self.provenance.revision == 1:
             return []
         return ["its model, its settings or the time of its input"]
 
@@ -88,13 +89,13 @@ class Output:
     def publish(self) -> None:
         """Gives the draft its name."""
         self._check_replaceable()  # days may have passed
-        header = set() if self.kind.arrays else {"zarr.json"}  # else that is the stamp itself
-        self._stamp(self.draft, header)
+        # Beside another tool's format, the header is one of the files that can be lost.
+        self._stamp(self.draft, set() if self.kind.arrays else {"zarr.json"})
         new, path = self.draft, self.path.resolve()
         if self.kind.arrays and groups.is_hdf5(self.path):
             groups.copy_to_hdf5(self.draft, new := self.work / path.name)
         if self._is_taken() and self.other_result != "overwrite":
-            self.set_aside(path)
+            atomic.set_aside(path, self.path)
         if new.is_dir():
             atomic.replace_folder(path, new)
         else:
@@ -107,24 +108,23 @@ class Output:
         if home.is_file():
             groups.copy_to_hdf5(patch, new := self.work / home.name, base=home)
             if keep:
-                self.set_aside(home)
+                atomic.set_aside(home, self.path)
             new.replace(home)
             return
-        if keep:
-            self.set_aside(home / keep)
+        if keep and (home / keep).exists():
+            atomic.set_aside(home / keep, self.path)
         for name in names:
             atomic.replace_folder(home / name, patch / name)
         self._stamp(home, set(names))
-
-    def set_aside(self, old: Path) -> None:
-        aside = old.rename(atomic.free_name(self.path.resolve()))
-        warn(f"The earlier {old} is kept as {aside}. Delete it if you do not need it.")
 
     def tidy_up(self) -> None:
         """Once the result is current."""
         if self.path.is_dir():
             atomic.discard(self.path / layout.WORK)
-            if "provenance" not in self.kind.stamp_of(self.path):  # from now on, times do not count
+            # A segmentation of format version 1 then stops going by times. A prediction stays as it
+            # is, because a segmentation of that format may know it by its own.
+            is_version_1 = "provenance" not in self.kind.stamp_of(self.path)
+            if is_version_1 and self.kind == groups.SEGMENTATION:
                 self._stamp(self.path, set())
         atomic.discard(self.draft)
         atomic.remove_partial_files(self.draft.parent)
@@ -137,7 +137,8 @@ class Output:
         """Counts the files of the members just `written`, and the first time those of all."""
         old = self.kind.stamp_of(folder)
         counts = json.loads(old.get("files", "{}"))
-        written = written if counts else written | groups.members(folder)
+        if not counts:
+            written = written | groups.members(folder)
         counts |= {name: inventory(folder / name)[0] for name in written if "/" not in name}
         ours = {"provenance": self.provenance.to_json(), "files": dict(sorted(counts.items()))}
         self.kind.stamp(folder, old | {key: json.dumps(one) for key, one in ours.items()})

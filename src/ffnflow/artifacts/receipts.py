@@ -19,6 +19,12 @@ def key_of(path: Path) -> str:
     return listing_digest(listing(path))
 
 
+def _is_whole(path: Path, files: int, size: int) -> bool:
+    """A user may have added files."""
+    found = inventory(path)
+    return found == [files, size] or (found[0] > files and found[1] >= size)
+
+
 class Receipt:
     """A dry run passes a `digest_of` that reads nothing, so an input with a new key counts as
     changed there. The job then reads it, and ends at once if its content is the same."""
@@ -48,7 +54,7 @@ class Receipt:
         if changes:
             return [f"{change} has changed" for change in changes]
         outputs = self._stored["outputs"].items()
-        damaged = [name for name, was in outputs if inventory(Path(name)) != was]
+        damaged = [name for name, written in outputs if not _is_whole(Path(name), *written)]
         return [f"{name} is not as written" for name in damaged]
 
     def renew(self) -> None:

@@ -55,7 +55,7 @@ def _add_image_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--overwrite", action="store_true", help=_OVERWRITE_HELP)
     add("--box", metavar="Z0:Z1,Y0:Y1,X0:X1", help="only this part of the image")
-    add("--mean", help="of the image (default: the model's)")
+    add("--mean", help="with --stddev: scale the image by these (default: fit it to the model)")
     add("--stddev")
     add("--voxel-size", metavar="Z,Y,X", help="in nm (default: the image's attribute)")
     add("--network", metavar="MODULE:FUNCTION", help="allow the model to import this")

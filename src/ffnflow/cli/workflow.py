@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,8 +17,10 @@ from ffnflow.planning.launch import mpiexec
 from ffnflow.planning.plan import Plan
 from ffnflow.planning.planned import PlannedJob
 from ffnflow.planning.snakemake import RESTART_VARIABLE
+from ffnflow.runtime.lock import Lock
 from ffnflow.runtime.machine import Machine
 from ffnflow.settings.config import Config, parse_config
+from ffnflow.settings.jobs import ApplyJob, Job
 from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.stages.runner import run_job
 
@@ -110,9 +113,18 @@ class _ByHand:
         for path in [*self._plan.made_inputs(planned), *planned.waits_for]:
             if missing := self.bring_up_to_date(self._plan.makers[path]):
                 return missing
-        if job.rule in self._rules or not job.uses_tensorflow:
+        if not (job.uses_tensorflow or isinstance(job, ApplyJob)):  # those lock their results
+            with self._turn_for(job):
+                run_job(job, self._machine)
+        elif job.rule in self._rules or not job.uses_tensorflow:
             run_job(job, self._machine)
         elif self._machine.comm.ask_chief(lambda: Receipt(job).objections()):
             return f"{job.rule} {job.label}"
         self._done.add(job.outcome)
         return None
+
+    def _turn_for(self, job: Job) -> AbstractContextManager[None]:
+        """The commands of two runs may start together, and need the same coordinates."""
+        if self._machine.comm.rank:
+            return nullcontext()
+        return Lock(job.receipt.with_suffix(".lock"), f"{job.rule} {job.label}", waits=True)

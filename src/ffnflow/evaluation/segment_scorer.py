@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ffnflow.artifacts.atomic import atomic_folder, discard
+import numpy as np
+
+from ffnflow.artifacts.atomic import atomic_path, discard, set_aside
 from ffnflow.artifacts.documents import Arrays
+from ffnflow.artifacts.groups import GRAPH, SEGMENTATION, members
 from ffnflow.artifacts.models import read_card
 from ffnflow.artifacts.segmentations import describe_filters, read_graph
 from ffnflow.evaluation.held_out import Assessment, open_held_out
@@ -20,10 +23,12 @@ from ffnflow.log import log, warn
 from ffnflow.metrics import objects
 from ffnflow.metrics.counts import Counts
 from ffnflow.runtime.machine import Machine
+from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.settings.cards import ModelCard, SegmentingCard
 from ffnflow.settings.jobs import EvaluateJob
 from ffnflow.settings.stages import MOST_PICTURES
 from ffnflow.tasks.lookup import task_named
+from ffnflow.volumes.volume import open_volume
 
 THRESHOLDS = [step / 50 for step in range(1, 51)]
 _MISTAKES = 10  # of each kind
@@ -82,12 +87,14 @@ class SegmentScorer:
     def finish(self, arrays: Arrays, chosen: Assessment | None) -> ModelCard:
         card = self._cards[chosen.result["candidate"] if chosen else 0]
         threshold = self._threshold(card, chosen)
-        with atomic_folder(self._files.segmentations) as folder:
-            for truths in self._truths.values():
-                for name, truth in truths.items():
-                    path = folder / f"{name}.h5"
-                    shutil.copy(self._cached(card, truth, arrays), path)
-                    Driver(_method(card, truth, arrays, threshold), path, self._machine).run()
+        for truths in self._truths.values():
+            for name, truth in truths.items():
+                path = self._files.segmentation(name)
+                if path.exists() and _is_edited(path):
+                    set_aside(path, path)
+                with atomic_path(path) as partial:
+                    shutil.copy(self._cached(card, truth, arrays), partial)
+                Driver(_method(card, truth, arrays, threshold), path, self._machine).run()
         for stale in set(self._files.fragments.glob("*")) - self._used:
             discard(stale)
         return _at_threshold(card, threshold) if card.segmentation.merges else card
@@ -156,7 +163,7 @@ class SegmentScorer:
         for method in reversed([whole, *whole.shorter()]):
             path = self._files.fragments / f"{provenance_of(method).digest}.h5"
             if path not in self._used:
-                Driver(method, path, self._machine, "set aside", earlier=earlier).run()
+                Driver(method, path, self._machine, "set aside", shorter_at=earlier).run()
             self._used.add(earlier := path)
         return path
 
@@ -169,6 +176,17 @@ class SegmentScorer:
         if card.segmentation.threshold is None and self._job.initial_model:
             card = cast(SegmentingCard, read_card(self._job.initial_model))
         return card.segmentation.threshold_or_usual
+
+
+def _is_edited(path: Path) -> bool:
+    """Unless it holds what we wrote, and only that."""
+    if not SEGMENTATION.is_all_ours(path) or not members(path) >= {"labels", "fragments", *GRAPH}:
+        return True
+    graph, labels = read_graph(path), open_volume(f"{path}:labels")
+    if "threshold" not in labels.attributes:
+        return True
+    lookup = lookup_table(graph, labels.attributes["threshold"])
+    return not np.array_equal(labels.read(labels.box), lookup[graph.fragments])
 
 
 def _at_threshold(card: SegmentingCard, threshold: float) -> SegmentingCard:

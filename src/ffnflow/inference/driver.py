@@ -27,9 +27,6 @@ from ffnflow.settings.jobs import ApplyJob
 from ffnflow.settings.segmentation import BlockSettings, GraphSettings
 from ffnflow.volumes.references import location
 
-# A new threshold changes only the labels, and `grey` counts through the scale that it leads to.
-_UNTRACKED = {"card": {"step": True, "segmentation": {"threshold"}, "normalisation": {"grey"}}}
-
 
 class _Recipe(Settings):
     card: AnyCard
@@ -45,13 +42,20 @@ def provenance_of(method: Method) -> Provenance:
     code = code_digests(card.model.code)
     model = {"the model's weights": weights_digest(method.weights), "the network's code": code}
     recipe = _Recipe(card=card, blocks=settings)
-    return Provenance.of(ApplyJob.revision, recipe, model | method.image.content, _UNTRACKED)
+    untracked = {
+        "step": True,
+        "normalisation": {"grey", "voxel_sizes"},  # they count through the image's content
+        # A threshold changes only the labels. Without blocks, tiles are the parts of the work.
+        "segmentation": {"threshold"} if blocks.is_whole else {"threshold", "tile"},
+    }
+    inputs = model | method.image.content
+    return Provenance.of(ApplyJob.revision, recipe, inputs, {"card": untracked})
 
 
 class Driver:
     """Every rank makes one, and calls `run`, or one job after another calls `step` and `finish`.
 
-    `earlier` is where to look for the result of a shorter method, if not at `path`.
+    `shorter_at` is where to look for the result of a shorter method, if not at `path`.
     """
 
     def __init__(
@@ -62,7 +66,7 @@ class Driver:
         other_result: OtherResult = "refuse",
         redo: bool = False,
         batch_size: int | None = None,
-        earlier: Path | None = None,
+        shorter_at: Path | None = None,
     ) -> None:
         self.method, self.machine, self.batch_size = method, machine, batch_size
         self.steps = method.steps(self)
@@ -73,9 +77,9 @@ class Driver:
             )
         self.output = machine.comm.ask_chief(self._output_of, method, path)
         self.output.other_result, self.output.redo = other_result, redo
-        self.earlier = machine.comm.ask_chief(self._find_shorter, earlier or path)
-        if self.earlier and not earlier and other_result == "refuse":
-            self.output.other_result = "set aside"
+        self.earlier = machine.comm.ask_chief(self._find_shorter, shorter_at or path)
+        if self.earlier and self.earlier[1] == path and other_result == "refuse":
+            self.output.other_result = "set aside"  # going on from it is no mistake
         self.arrays = ResultArrays(method.image, method.blocks, self.output)
         self.seconds: dict[str, float] = {}  # of each step, over all ranks and starts
 
@@ -100,7 +104,7 @@ class Driver:
 
         claim_device_to_infer(self.machine)
         image, blocks = self.method.image, self.method.blocks
-        image.grey, image.scales = self.machine.comm.ask_chief(lambda: (image.grey, image.scales))
+        image.grey = self.machine.comm.ask_chief(getattr, image, "grey")  # measured only once
         image.volume.scales = image.scales
         log.info(image.describe_fitting())
         if image.volume.image_volume.is_slow and max(blocks.counts[1:]) > 2:
@@ -111,10 +115,14 @@ class Driver:
 
     def write_piece(self, index: int, piece: Arrays, tally: Mapping[str, float]) -> None:
         """A block's fragments and their graph, as `segmentation.stitching` cuts them."""
+        piece["fragments"][self.method.image.is_blank(self.method.blocks[index])] = 0
         write_archive(self._piece(index), "block", tally, piece, compress=True)
 
     def read_piece(self, index: int, prefix: str) -> tuple[dict[str, float], Arrays]:
         return read_archive(self._piece(index), "block", prefix)
+
+    def has_pieces(self) -> bool:
+        return self._piece(0).exists()
 
     def _piece(self, index: int) -> Path:
         return self.output.work / "pieces" / str(index // 1000) / f"{index}.npz"

@@ -8,14 +8,14 @@ import numpy as np
 from ffnflow.artifacts.files import listing, listing_digest
 from ffnflow.artifacts.statistics import image_digest, of_image
 from ffnflow.errors import UserError
-from ffnflow.geometry import Blocks, Box, Vec3, VoxelSize, has_thick_sections, show, vec3
-from ffnflow.inference.resampling import Resampling
+from ffnflow.geometry import Blocks, Box, Vec3, VoxelSize, show, vec3
+from ffnflow.inference.resampling import Resampling, resampling_factors
 from ffnflow.log import log
 from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import VolumeSource
-from ffnflow.volumes.blank import blank_in
-from ffnflow.volumes.grey import fitted_scale, grey_around
+from ffnflow.volumes.blank import blank_in, steps_to_tissue
+from ffnflow.volumes.grey import fitted_scale, grey_around, grey_of, measured_box
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume, Scale
 from ffnflow.volumes.references import split_options, split_reference, without_equalising
@@ -23,7 +23,6 @@ from ffnflow.volumes.volume import open_volume, read_mirrored
 
 _MOST_DIGESTED = 1 << 30  # voxels; more are too many to read twice
 _SHARE_OF_CACHE = 16
-_SAME_SIZE, _SAME_THICKNESS, _MOST_RESAMPLED = 1.1, 1.5, 32  # ratios of voxel sizes
 _MEMBRANE_STDDEVS = 2.5  # below the mean grey value
 _SECTIONS_APART = 1e4  # times as far as they are, so that nothing is near in another section
 
@@ -56,23 +55,16 @@ class Image:
         self.voxel_size: VoxelSize = z, y, x
 
     def _shape_for(self, card: ModelCard) -> Vec3:
-        ours, learnt = self.own_voxel_size, card.voxel_size or self.own_voxel_size
-        factors = np.divide(ours, learnt)
-        ratios = np.maximum(factors, 1 / factors)
-        if ratios.max() > _MOST_RESAMPLED:
-            raise UserError(
-                f"{self.source.image} has voxels of {show(ours)} nm, and the model learnt ones of "
-                f"{show(learnt)} nm. If that is no slip of units, use another scale of the image."
-            )
-        factors[ratios <= _SAME_SIZE] = 1
-        # Between thick sections, an interpolation shows no real tissue.
-        are_thick = has_thick_sections(ours) and has_thick_sections(learnt)
-        if self._model.fov[0] == 1 or (are_thick and ratios[0] <= _SAME_THICKNESS):
-            factors[0] = 1
-        return vec3(np.maximum(np.rint(factors * self.volume.label_box.shape), 1))
+        ours, shape = self.own_voxel_size, self.volume.label_box.shape
+        sizes = self._learnt.voxel_sizes or [card.voxel_size or ours]
+        factors = resampling_factors(self.source.image, ours, sizes, self._model.fov[0] == 1)
+        return vec3(np.maximum(np.rint(factors * shape), 1))
 
     @functools.cached_property
     def grey(self) -> Scale | None:
+        """A model that scaled each training volume by itself gets this one measured likewise."""
+        if self._learnt.per_volume:
+            return grey_of(self.volume.image_volume, measured_box(self.volume))
         return grey_around(self.volume.image_volume, self._place)
 
     @functools.cached_property
@@ -115,26 +107,42 @@ class Image:
             raise UserError(f"{self.source.image} holds NaN or infinite values in {place}.")
         return channels
 
+    def is_blank(self, box: Box) -> np.ndarray:
+        return self.resampling.nearest(self._blank, box) if self.is_resampled else self._blank(box)
+
     def left_out(self, box: Box) -> np.ndarray:
-        """The voxels that get label 0, because they are blank or excluded."""
-        if self.is_resampled:
-            return self.resampling.nearest(self.left_out_of_volume, box)
-        return self.left_out_of_volume(box)
+        """The voxels that no object may pass. It may pass a lost section."""
+        read = self._left_out
+        return self.resampling.nearest(read, box) if self.is_resampled else read(box)
 
     def left_out_of_volume(self, box: Box) -> np.ndarray:
-        """Likewise, in the volume's own voxels."""
+        """The voxels that get label 0. `box` is in the volume's own voxels."""
         return self._blank(box) | self.volume.excluded(box)
 
     def _blank(self, box: Box) -> np.ndarray:
         image = self.volume.image_volume
         return blank_in(image.read, image.box, box.shift(self.volume.offset))
 
+    def _gaps(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        """What is blank for good, and for voxels of lost sections the step to their stand-ins."""
+        blank = read_mirrored(self._blank, self.volume.image_box, box.grow((2, 0, 0)))
+        steps = np.zeros(box.shape, np.int8)
+        if self._model.fov[0] > 1 and blank.any():  # a 2-D model takes sections for separate images
+            steps = steps_to_tissue(blank)
+        return blank[2:-2] & (steps == 0), steps
+
+    def _left_out(self, box: Box) -> np.ndarray:
+        return self._gaps(box)[0] | self.volume.excluded(box)
+
     def _read_volume(self, box: Box) -> np.ndarray:
         """Blank space is as dark as a membrane, or objects would grow through a white margin."""
-        channels, scale = self.volume.channels(box), self.scales[0]
-        if grey := self.grey:
-            dark = (grey.mean - _MEMBRANE_STDDEVS * grey.stddev - scale.mean) / scale.stddev
-            channels[read_mirrored(self._blank, self.volume.image_box, box), 0] = dark
+        channels, (blank, steps) = self.volume.channels(box), self._gaps(box)
+        for step in (-1, 1):
+            if (lost := steps == step).any():
+                channels[lost] = self.volume.channels(box.shift((step, 0, 0)))[lost]
+        if self.grey and blank.any():
+            dark, scale = self.grey.mean - _MEMBRANE_STDDEVS * self.grey.stddev, self.scales[0]
+            channels[blank, 0] = (dark - scale.mean) / scale.stddev
         return channels
 
     def blocks(self, settings: BlockSettings | None) -> Blocks:

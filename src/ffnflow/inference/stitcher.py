@@ -10,10 +10,11 @@ import numpy as np
 
 from ffnflow import layout
 from ffnflow.artifacts import zarrs
-from ffnflow.artifacts.atomic import discard
+from ffnflow.artifacts.atomic import discard, write_text
 from ffnflow.artifacts.documents import Arrays
 from ffnflow.artifacts.groups import GRAPH, SEGMENTATION, members
 from ffnflow.artifacts.parts import Journal, Step, Worker, work_through
+from ffnflow.artifacts.receipts import key_of
 from ffnflow.artifacts.segmentations import Edges, read_merges
 from ffnflow.geometry import negate
 from ffnflow.metrics.counts import Counts
@@ -46,6 +47,7 @@ class Stitcher:
             self._driver.arrays.resample_back(self._driver.machine)
         if ask_chief(self._old_threshold) != self._threshold or relabel:
             ask_chief(self._write_lookups)
+            ask_chief(self._note_new_edits)
             labels = Step("labels", "blocks of labels", len(self._driver.arrays.tiles), self._label)
             work_through(labels, Journal(self._notes), self._driver.machine)
             ask_chief(self._take_labels)
@@ -97,7 +99,8 @@ class Stitcher:
         is_damaged = self._output.is_current and "labels" in self._output.lost_members()
         if is_damaged or "labels" not in members(home):
             return None
-        return float(open_volume(f"{home}:labels").attributes["threshold"])
+        threshold = open_volume(f"{home}:labels").attributes.get("threshold")
+        return None if threshold is None else float(threshold)
 
     def _write_lookups(self) -> None:
         """Each fragment's segment. That for the old labels tells whether they were proofread."""
@@ -107,6 +110,14 @@ class Stitcher:
             lookup = segments_of(count, merges, threshold).astype(np.uint64)
             discard(folder := self._lookup(threshold))
             zarrs.write_zarr_table(folder, lookup, rows=1 << 16)  # each block reads a few
+
+    def _note_new_edits(self) -> None:
+        """Blocks that have been compared with the old labels are not compared again."""
+        home, note = self._output.home, self._notes / "old labels"
+        key = key_of(home if home.is_file() else home / "labels")
+        if note.exists() and note.read_text() != key:
+            (self._notes / "proofread").touch()
+        write_text(note, key)
 
     def _lookup(self, threshold: float) -> Path:
         return self._patch / "lookup" / f"{threshold:g}"
@@ -124,13 +135,13 @@ class Stitcher:
             if old_threshold is not None:
                 as_written = _looked_up(ids, self._lookup(old_threshold))
                 if (open_volume(f"{home}:labels").read(box) != as_written).any():
-                    self._notes.mkdir(exist_ok=True)
                     (self._notes / "proofread").touch()
 
         return Worker(write)
 
     def _take_labels(self) -> None:
         """Labels that someone has changed are never deleted."""
+        self._note_new_edits()
         home = self._output.home
         is_proofread = (self._notes / "proofread").exists()
         is_unchecked = "labels" in members(home) and self._old_threshold() is None
@@ -145,8 +156,9 @@ class Stitcher:
 
 def _looked_up(fragments: np.ndarray, lookup: Path) -> np.ndarray:
     """A block's ids lie close together, so only their part of the table is read."""
-    last = int(fragments.max())
-    before = int(fragments.min(initial=max(last, 1), where=fragments != 0)) - 1
+    if not (last := int(fragments.max())):
+        return fragments.astype(np.uint64)
+    before = int(fragments.min(initial=last, where=fragments != 0)) - 1
     table: Any = zarrs.open_zarr_array(lookup)[before : last + 1].read().result()
-    table[0] = 0
+    table[0] = 0  # where the voxels without a fragment are sent
     return table[np.maximum(fragments, before) - before]

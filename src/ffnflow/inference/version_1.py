@@ -13,7 +13,7 @@ from ffnflow.inference.method import Method
 from ffnflow.inference.tiling import tiles_for
 from ffnflow.settings.segmentation import OF_AGGLOMERATION
 
-_NEWER: Any = {"normalisation": {"grey"}}
+_NEWER: Any = {"normalisation": {"grey", "voxel_sizes"}}
 
 
 def digest_of(method: Method) -> str:

@@ -17,12 +17,15 @@ class Locked(UserError):
 class Lock:
     """Taken on creation, or `Locked` says who has it. Held until `with` or the process ends."""
 
-    def __init__(self, path: Path, activity: str, shared: bool = False) -> None:
+    def __init__(
+        self, path: Path, activity: str, shared: bool = False, waits: bool = False
+    ) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = file = path.open("a+")
         self.is_enforced = True
         try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            fcntl.flock(file, kind if waits else kind | fcntl.LOCK_NB)
         except BlockingIOError:
             with file:
                 file.seek(0)

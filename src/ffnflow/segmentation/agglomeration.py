@@ -20,7 +20,9 @@ def graph_of_pairs(
 
 
 def lookup_table(graph: FragmentGraph, threshold: float) -> np.ndarray:
-    return segments_of(int(graph.fragments.max()), (graph.merges, graph.merge_scores), threshold)
+    # A fragment may have no voxels: it lay in a lost section, or between the volume's voxels.
+    count = int(max(graph.fragments.max(), graph.merges.max(initial=0)))
+    return segments_of(count, (graph.merges, graph.merge_scores), threshold)
 
 
 def segments_of(count: int, merges: Merges, threshold: float) -> np.ndarray:

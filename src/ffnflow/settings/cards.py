@@ -26,6 +26,7 @@ class Normalisation(Scale):
     per_volume: bool  # each volume was scaled by its own statistics; these are their averages
     equalised: bool = False  # the training images went through CLAHE
     grey: Scale | None = None  # of their tissue, as it was measured
+    voxel_sizes: tuple[VoxelSize, ...] = ()  # of them all, if they differed
 
 
 class _Card(Settings):

@@ -36,7 +36,8 @@ def apply_model(job: ApplyJob, machine: Machine) -> list[Path]:
         return []
     if isinstance(job, StitchJob):
         # Forced by itself, it finds no new blocks, and can only write the labels again.
-        driver.output.redo &= machine.comm.ask_chief((driver.output.work / "pieces").exists)
+        if not machine.comm.ask_chief(driver.has_pieces):
+            driver.output.redo = False
         driver.finish(relabel=job.force)
         machine.comm.ask_chief(write_text, job.outputs[0], "")
     else:

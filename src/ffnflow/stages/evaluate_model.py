@@ -6,7 +6,7 @@ from typing import Any
 from ffnflow.artifacts.atomic import discard
 from ffnflow.artifacts.checkpoints import Checkpoints, evenly_spaced, model_weights
 from ffnflow.artifacts.documents import Arrays, below, prefixed, write_archive, write_json
-from ffnflow.artifacts.models import save_model
+from ffnflow.artifacts.models import model_files, save_model
 from ffnflow.artifacts.training import Training
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.evaluation.held_out import Assessment, BothScorers, Scorer, read_held_out
@@ -41,7 +41,8 @@ def evaluate_model(job: EvaluateJob, machine: Machine) -> list[Path]:
         save_model(files.model, card.model_copy(update={"step": step}), arrays)
         write_archive(files.pictures, "pictures", {}, pictures)
         write_json(files.evaluation, "evaluation", {"step": step, "sweep": sweep, "roles": roles})
-    return [files.segmentations] if job.segmented else []
+    segmented = [name for names in job.segmented.values() for name in names]
+    return [*model_files(files.model), *map(files.segmentation, segmented)]
 
 
 def _choose(
@@ -49,6 +50,7 @@ def _choose(
 ) -> tuple[int, Arrays, Assessment | None, list[dict[str, Any]]]:
     """The best step, with its weights and assessment, and the scores of all that were tried."""
     checkpoints, sweep, best = Checkpoints(training.folder), [], None
+    best_merit: tuple[float, ...] = ()
     validates = "validation" in scorer.roles
     steps = [step for step in checkpoints.steps() if step <= training.steps]
     if job.max_step and steps and steps[0] > job.max_step:
@@ -72,8 +74,8 @@ def _choose(
                 kept = found.result.keys() & {"scores", "counts", "trials"}
                 sweep.append({"step": step, **{key: found.result[key] for key in sorted(kept)}})
                 _log(f"Step {step} on validation", scorer, found)
-            if not (best and best[2] and found) or found.merit >= best[2].merit:
-                best = step, arrays, found
+            if not found or found.merit >= best_merit:
+                best, best_merit = (step, arrays, found), found.merit if found else ()
             shown.update()
     if not best:
         raise UserError(f"{training.folder} has no checkpoint. Use `--forcerun train_model`.")

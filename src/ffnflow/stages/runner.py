@@ -54,7 +54,12 @@ def run_job(job: Job, machine: Machine) -> None:
     if job.saves_on_signal:
         machine.listen_for_stop()
     receipt = Receipt(job) if comm.rank == 0 else None
-    if comm.broadcast(receipt and _is_current(job, receipt)):
+    is_current = receipt and not (job.force or receipt.objections())
+    if receipt and job.completes_result and is_current:
+        receipt.renew()
+    elif receipt and job.completes_result:
+        receipt.withdraw()
+    if comm.broadcast(is_current):
         log.info(f"{job.rule} {job.label} is up to date.")
         return
     if job.uses_tensorflow and not isinstance(job, ApplyJob):  # those import it if there is work
@@ -71,15 +76,6 @@ def run_job(job: Job, machine: Machine) -> None:
         Outcome(status="done", ranks=comm.size, peak_mb=peak_mb, **usage).write(job.outcome)
         if job.completes_result:
             receipt.write(undeclared or ())
-
-
-def _is_current(job: Job, receipt: Receipt) -> bool:
-    is_current = not (job.force or receipt.objections())
-    if job.completes_result and is_current:
-        receipt.renew()
-    elif job.completes_result:
-        receipt.withdraw()
-    return is_current
 
 
 @contextmanager

@@ -32,6 +32,17 @@ def blank_in(read: Callable[[Box], np.ndarray], whole: Box, box: Box) -> np.ndar
     return ~_all_of(_all_of(~squares, 1, SIDE), 2, SIDE)
 
 
+def steps_to_tissue(blank: np.ndarray) -> np.ndarray:
+    """For voxels in a gap of one or two sections, the step along z to the nearest tissue. Else 0.
+
+    `blank` has two more sections at either end than the result.
+    """
+    two_before, before, here, after, two_after = (blank[i : len(blank) - 4 + i] for i in range(5))
+    is_first = here & ~before & ~(after & two_after)
+    is_second = here & before & ~two_before & ~after
+    return is_second.astype(np.int8) - is_first
+
+
 def _runs(image: np.ndarray, axis: int) -> np.ndarray:
     """Where a line of SIDE equal pixels starts."""
     lines = np.moveaxis(image, axis, 0)

@@ -9,11 +9,13 @@ import numpy as np
 from ffnflow.geometry import Box, Tiles, add, half, vec3
 from ffnflow.settings.cards import Normalisation, Scale
 from ffnflow.volumes.blank import blank_in
+from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.volume import Volume
 
-_LEAST_REGION = (128, 1024, 1024)  # a smaller box may lie in one cell, so more of the image counts
-_TILE = (16, 128, 128)
-_SAMPLES = (128, 1024, 8192)  # of tiles; the later ones are for a volume that is mostly blank
+_LEAST_REGION = (64, 1024, 1024)  # a smaller box may lie in one cell, so more of the image counts
+_CONTEXT = (32, 32, 32)  # the image around placed labels may be far too large to read
+_TILE = (8, 256, 256)
+_SAMPLES = (64, 512, 4096)  # of tiles; the later ones are for a volume that is mostly blank
 _ENOUGH_VOXELS = 1 << 22
 # Grey values that differ by less than this share of their spread are alike. The second is for a
 # model whose own are only guessed.
@@ -37,18 +39,28 @@ def grey_in(image: Volume, boxes: Iterable[Box]) -> tuple[Scale | None, int]:
     return _rounded(mean, stddev) if stddev else None, int(counts.sum())
 
 
-def grey_around(image: Volume, box: Box) -> Scale | None:
-    """Of a sample of the box and its surroundings, so that parts of one image measure alike."""
-    size = vec3(map(min, map(max, box.shape, _LEAST_REGION), image.shape))
-    start = np.subtract(add(box.start, half(box.shape)), half(size))
-    start = start.clip(0, np.subtract(image.shape, size))
-    tiles = Tiles(Box.of_shape(size).shift(vec3(start)), _TILE)
+def grey_of(image: Volume, box: Box) -> Scale | None:
+    """Of a sample, if the box is large."""
+    tiles = Tiles(box, _TILE)
     for most in _SAMPLES:
         chosen = sorted(random.Random(0).sample(range(len(tiles)), min(most, len(tiles))))
         grey, voxels = grey_in(image, (tiles[index] for index in chosen))
         if voxels >= _ENOUGH_VOXELS or most >= len(tiles):
             break
     return grey
+
+
+def grey_around(image: Volume, box: Box) -> Scale | None:
+    """With its surroundings, so that parts of one image measure alike."""
+    size = vec3(map(min, map(max, box.shape, _LEAST_REGION), image.shape))
+    start = np.subtract(add(box.start, half(box.shape)), half(size))
+    start = start.clip(0, np.subtract(image.shape, size))
+    return grey_of(image, Box.of_shape(size).shift(vec3(start)))
+
+
+def measured_box(volume: LabelledVolume) -> Box:
+    """What decides a volume's own scale, in the image's voxels."""
+    return (volume.label_box.grow(_CONTEXT) & volume.image_box).shift(volume.offset)
 
 
 def fitted_scale(grey: Scale | None, model: Normalisation) -> Scale:

@@ -34,7 +34,7 @@ class MaskMethod(Method[MaskCard]):
 
         def predict(index: int) -> None:
             tile, found = tiles[index], background
-            blank = self.image.left_out(tile)
+            blank = self.image.is_blank(tile)
             if not (blank.all() or self._is_featureless(tile)):
                 outputs = predict_tile(network, window, self.image.read, tile)
                 arrays.write(classes, tile, np.where(blank, np.uint8(0), classes_of(outputs)))
