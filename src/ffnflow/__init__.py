@@ -8,6 +8,7 @@ import os as _os
 from importlib.metadata import version as _version
 
 from ffnflow import layout as _layout
+from ffnflow.runtime import caches as _caches
 
 __all__ = ["SNAKEFILE", "__version__"]
 SNAKEFILE = str(_layout.shipped("Snakefile"))  # for another workflow's `module` or `include`
@@ -20,3 +21,4 @@ _os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 _os.environ["KERAS_BACKEND"] = "tensorflow"
 # Nothing here multiplies large matrices in NumPy, and each rank would start a thread for each core.
 _os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+_caches.redirect_unwritable()
