@@ -1,15 +1,17 @@
 """A saved model's card: all but its weights."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from ffnflow.geometry import VoxelSize
+from ffnflow.settings.affinity import AffinityLoss
 from ffnflow.settings.affinity_networks import AnyAffinityNetwork
 from ffnflow.settings.base import Settings
 from ffnflow.settings.ffn import FfnGeometry, FfnRun, Thresholds, flood_problems
-from ffnflow.settings.mask import MaskLossName
+from ffnflow.settings.losses import LossSettings
+from ffnflow.settings.mask import MaskLoss, MaskLossName
 from ffnflow.settings.mask_networks import AnyMaskNetwork
 from ffnflow.settings.networks import AnyNetwork
 from ffnflow.settings.segmentation import AgglomerationSettings, ClassSettings, FloodSettings
@@ -26,6 +28,13 @@ class _Card(Settings):
     voxel_size: VoxelSize | None
     normalisation: Normalisation
     step: int = 0
+    # For `init_from`. It has no part in applying the model, so only `as_saved` includes it, and no
+    # result is known by it. Cards of format version 1 lack it, and get the task's defaults.
+    training_loss: Settings = Field(default=Settings(), exclude=True)
+
+    def as_saved(self) -> dict[str, Any]:
+        loss = self.training_loss.model_dump(mode="json")
+        return self.model_dump(mode="json") | {"training_loss": loss}
 
     def problems(self) -> Iterator[str]:
         """Of its `segmentation`, which a command may have changed."""
@@ -37,6 +46,7 @@ class FfnCard(_Card):
     model: AnyNetwork
     thresholds: Thresholds
     segmentation: FloodSettings = FloodSettings()
+    training_loss: LossSettings = Field(default=LossSettings(), exclude=True)
 
     @property
     def geometry(self) -> FfnGeometry:
@@ -51,12 +61,14 @@ class MaskCard(_Card):
     model: AnyMaskNetwork
     loss: MaskLossName  # says what the outputs mean
     segmentation: ClassSettings = ClassSettings()
+    training_loss: MaskLoss = Field(default=MaskLoss(), exclude=True)
 
 
 class AffinityCard(_Card):
     task: Literal["affinity"]
     model: AnyAffinityNetwork
     segmentation: AgglomerationSettings
+    training_loss: AffinityLoss = Field(default=AffinityLoss(), exclude=True)
 
     def problems(self) -> Iterator[str]:
         return self.model.problems_with(self.segmentation)

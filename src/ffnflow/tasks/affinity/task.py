@@ -21,6 +21,15 @@ if TYPE_CHECKING:
     from ffnflow.training.trainable import Trainable
 
 
+def _shares_training_volumes(given: dict[str, Any], config: Config) -> bool:
+    """Whether a run with these settings learns from a volume that its `init_from` learnt from."""
+    if given["init_from"] not in config.runs:
+        return False
+    theirs = {row.name for row in config.volumes_of(given["init_from"]) if row.role == "train"}
+    own = given.get("sampling", {}).get("volumes")
+    return not own or not theirs.isdisjoint(own)
+
+
 class AffinityTask(Task[AffinityRun]):
     applying_jobs = (jobs.NetworkBlockJob, jobs.FragmentBlockJob, jobs.StitchJob)
     is_chosen_by_patches = False
@@ -34,7 +43,13 @@ class AffinityTask(Task[AffinityRun]):
         """The source's threshold is only a fallback, which evaluation reads."""
         overridden = {"threshold", *config.segmentation.model_fields_set}
         theirs = source.segmentation.changed(overridden) if source.segmentation else {}
-        return {"segmentation": theirs | (given.get("segmentation") or {})}
+        loss = (source.loss if isinstance(source, AffinityRun) else source.training_loss).changed()
+        if not _shares_training_volumes(given, config):
+            loss.pop("zero_is_unlabelled", None)  # it describes the labels, not the network
+        return {
+            "loss": loss | given.get("loss", {}),
+            "segmentation": theirs | (given.get("segmentation") or {}),
+        }
 
     @classmethod
     def resolve(cls, name: str, config: Config, run: AffinityRun, voxel_sizes: VoxelSizes) -> Self:
@@ -66,6 +81,7 @@ class AffinityTask(Task[AffinityRun]):
 
     def card(self, **of_training: Any) -> AffinityCard:
         model, settings = self.run.model, self.run.segmentation or AgglomerationSettings()
+        of_training["training_loss"] = self.run.loss
         return AffinityCard(task="affinity", model=model, segmentation=settings, **of_training)
 
     @property

@@ -48,7 +48,11 @@ class FfnTask(Task[FfnRun]):
         given: dict[str, Any], source: FfnRun | FfnCard, config: Config
     ) -> dict[str, Any]:
         own = {"threshold", "evaluate", "candidates"}
+        loss = (source.loss if isinstance(source, FfnRun) else source.training_loss).changed()
+        if "name" in given.get("loss", {}):
+            loss.pop("adversary", None)  # a loss that needs one comes with its own
         return {
+            "loss": loss | given.get("loss", {}),
             "sampling": source.thresholds.model_dump() | given.get("sampling", {}),
             "segmentation": source.segmentation and source.segmentation.changed(own),
         }
@@ -87,6 +91,7 @@ class FfnTask(Task[FfnRun]):
         run = self.run
         if run.segmentation:
             of_training["segmentation"] = run.trials[0] if run.trials else run.segmentation.base
+        of_training["training_loss"] = run.loss
         return FfnCard(task="ffn", model=run.model, thresholds=run.thresholds, **of_training)
 
     @property

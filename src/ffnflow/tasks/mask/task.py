@@ -42,8 +42,11 @@ class MaskTask(Task[MaskRun]):
     def inherited(
         given: dict[str, Any], source: MaskRun | MaskCard, config: Config
     ) -> dict[str, Any]:
-        loss = source.loss if isinstance(source, MaskCard) else source.loss_name
-        return {"loss": {"name": loss} | given.get("loss", {})}
+        if isinstance(source, MaskCard):
+            name, loss = source.loss, source.training_loss
+        else:
+            name, loss = source.loss_name, source.loss
+        return {"loss": loss.changed() | {"name": name} | given.get("loss", {})}
 
     @classmethod
     def resolve(cls, name: str, config: Config, run: MaskRun, voxel_sizes: VoxelSizes) -> Self:
@@ -80,6 +83,7 @@ class MaskTask(Task[MaskRun]):
         return self._scoring_window.output
 
     def card(self, **of_training: Any) -> MaskCard:
+        of_training["training_loss"] = self.run.loss
         return MaskCard(task="mask", model=self.run.model, loss=self.run.loss_name, **of_training)
 
     @property
