@@ -1,7 +1,6 @@
 """Volumes whose `membrane` or `exclude` is a mask run's prediction."""
 
 import graphlib
-from collections.abc import Iterator
 
 from ffnflow import layout
 from ffnflow.artifacts.groups import CLASSES, PROBABILITIES
@@ -43,13 +42,21 @@ def with_prediction_paths(row: VolumeRow, config: Config) -> VolumeRow:
     return row
 
 
-def warnings_about_sharing(config: Config) -> Iterator[str]:
-    readers: dict[tuple[str, bool], str] = {}
-    for name, run in config.runs.items():
-        readers |= {(row.name, run.labels_are_classes): name for row in config.volumes_of(name)}
-    if both := [volume for volume, as_classes in readers if (volume, not as_classes) in readers]:
-        yield (
-            f"The labels of {both[0]!r} are classes to run {readers[both[0], True]!r} and objects "
-            f"to run {readers[both[0], False]!r}. If that is not meant, give the first a "
-            "sampling.volumes."
-        )
+def check_meaning_of_labels(name: str, config: Config) -> None:
+    """Labels serve as classes and as objects only if the runs' `sampling.volumes` ask for that."""
+    run = config.runs[name]
+    if not run.labels_are_classes or run.sampling.volumes:
+        return
+    for other, theirs in config.runs.items():
+        shared = sorted(_labels_read(name, config) & _labels_read(other, config))
+        if shared and not theirs.labels_are_classes:
+            raise UserError(
+                f"runs.{name}.sampling.volumes: the labels of {shared[0]!r} would be classes to "
+                f"this run, and objects to run {other!r}. List the volumes whose labels are "
+                "classes here. To use a volume in both ways, list it in both runs."
+            )
+
+
+def _labels_read(name: str, config: Config) -> set[str]:
+    rows = [row for row in config.volumes_of(name) if row.labels]
+    return {row.name for row in rows if config.runs[name].steps or row.role != "train"}

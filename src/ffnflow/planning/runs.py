@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from ffnflow import layout
 from ffnflow.artifacts.code import code_files, package_of
 from ffnflow.artifacts.models import check_trusted, read_card
 from ffnflow.errors import UserError, suggest
-from ffnflow.geometry import show
+from ffnflow.geometry import has_thick_sections, show
+from ffnflow.planning.chaining import check_meaning_of_labels
 from ffnflow.settings.base import explained
 from ffnflow.settings.cards import ModelCard, Normalisation
 from ffnflow.settings.config import Config
@@ -49,6 +50,7 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Pla
     run, folder, inherited = config.runs[name], None, None
     if any(row.name not in headers for row in [*config.volumes_of(name), *config.applied_to(name)]):
         raise UnreadVolume
+    check_meaning_of_labels(name, config)
     volumes = [headers[row.name] for row in config.volumes_of(name)]
     used = [header for header in volumes if run.steps or header.row.role != "train"]
     used += [headers[row.name] for row in config.applied_to(name)]
@@ -73,6 +75,7 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Pla
     training = [header for header in volumes if run.steps and header.row.role == "train"]
     voxel_sizes = {header.row.name: header.voxel_size for header in training}
     task = task_named(run.task).resolve(name, config, run, voxel_sizes)
+    task = replace(task, run=_with_deformation(task.run, voxel_sizes))
     found = list(problems(task.run, voxel_sizes))
     if not found:
         found = [problem for header in training for problem in task.problems_with(header)]
@@ -87,6 +90,14 @@ def resolve_run(name: str, config: Config, headers: Mapping[str, Header]) -> Pla
     if found:
         raise UserError("\n  ".join(f"runs.{name}.{problem}" for problem in found))
     return PlannedRun(name, task, volumes, equalised, folder, inherited not in (None, equalised))
+
+
+def _with_deformation(run: Run, voxel_sizes: VoxelSizes) -> Run:
+    if not run.augment.elastic:
+        return run
+    thickest = max(voxel_sizes.values(), key=has_thick_sections, default=None)
+    elastic = run.augment.elastic.resolved_for(run.geometry.fov, thickest)
+    return run.model_copy(update={"augment": run.augment.model_copy(update={"elastic": elastic})})
 
 
 def _inherit(name: str, run: Run, source: Run | ModelCard, config: Config) -> Run:

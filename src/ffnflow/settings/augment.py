@@ -15,10 +15,12 @@ from pydantic import (
     model_validator,
 )
 
-from ffnflow.geometry import Vec3, vec3
+from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections, vec3
 from ffnflow.settings.base import Fraction, Listed, Settings, Size, Triple
 
 _JITTER_SIGMAS = 3  # a draw beyond this that does not fit its volume is drawn again
+_USUAL_SPACING = 20  # between control points, in the voxel's shortest sides
+_USUAL_JITTER = 0.1  # of the spacing: it bends neurites, and does not fold them
 
 
 def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
@@ -39,9 +41,12 @@ Axes = Annotated[tuple[Axis, ...], Listed, AfterValidator(lambda axes: tuple(sor
 
 class Elastic(Settings):
     spacing: Size = (10, 10, 10)
-    """Voxels between control points."""
+    """Voxels between control points. With the automatic `jitter`, the default is 20, but fewer
+    across thick sections, and at most a third of the FOV."""
     jitter: Sigmas = (0, 0, 0)
-    """The standard deviation of a control point's displacement. 0 in z keeps sections apart."""
+    """The standard deviation of a control point's displacement. 0 in z keeps sections apart.
+    If no key asks for any deformation, it is automatic: a tenth of `spacing`, and 0 across thick
+    sections."""
     rotation: Interval = (0, 0)
     """The range of the angle about z, in degrees."""
     scale: Factors = (1, 1)
@@ -63,6 +68,22 @@ class Elastic(Settings):
         if bool(both) != bool(self.max_misalign):
             raise ValueError("to misalign sections, give max_misalign, and prob_slip or prob_shift")
         return self
+
+    def resolved_for(self, fov: Vec3, voxel_size: VoxelSize | None) -> Self:
+        """With a jitter that suits the FOV and the voxels, if nothing else would be deformed."""
+        deforms = any(self.rotation) or self.scale != (1, 1) or self.max_misalign
+        if deforms or "jitter" in self.model_fields_set:
+            return self
+        spacing = self.spacing
+        if "spacing" not in self.model_fields_set:
+            sides = voxel_size or (1, 1, 1)
+            usual = [round(_USUAL_SPACING * min(sides) / side) for side in sides]
+            # A single control point would only shift the window.
+            spacing = vec3(max(min(n, size // 3), 1) for n, size in zip(usual, fov, strict=True))
+        z, y, x = (round(_USUAL_JITTER * n, 3) for n in spacing)
+        if fov[0] == 1 or has_thick_sections(voxel_size):
+            z = 0.0
+        return self.model_copy(update={"spacing": spacing, "jitter": (z, y, x)})
 
     def extent(self, size: Vec3) -> Vec3:
         """The source that a window of this size needs, at the worst angle and scale, and with
