@@ -8,9 +8,12 @@ import pytest
 from scipy import ndimage
 from support import write_volume
 
+from ffnflow.artifacts.statistics import of_image
 from ffnflow.augment import grey
 from ffnflow.augment.elastic import source_positions
+from ffnflow.augment.image import fitting_norm_factor
 from ffnflow.augment.transform import Transform
+from ffnflow.errors import UserError
 from ffnflow.geometry import Box
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.augment import Augment, Blur, Elastic, Intensity, MissingSections, Noise
@@ -21,6 +24,7 @@ from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.training.examples import Examples, Slots
+from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 SIZE = (6, 17, 22)
@@ -33,6 +37,50 @@ def displacement(seed, size=SIZE, **settings):
     return source_positions(np.random.default_rng(seed), Elastic(**settings), size) - np.indices(
         size
     )
+
+
+@pytest.mark.parametrize(
+    ("fov", "voxel_size", "moves_in_z"),
+    [
+        ((68, 68, 68), (8, 8, 8), True),
+        ((7, 9, 9), None, True),
+        ((8, 112, 112), (40, 4, 4), False),
+        ((1, 49, 49), (8, 8, 8), False),
+    ],
+)
+def test_an_empty_elastic_bends_the_example_without_folding_it(fov, voxel_size, moves_in_z):
+    shifts = displacement(0, fov, **Elastic().resolved_for(fov, voxel_size).model_dump())
+    assert shifts[0].any() == moves_in_z
+    for axis in (1, 2):
+        assert np.ptp(shifts[axis]) > 0.02 * fov[axis]
+        assert np.diff(shifts[axis], axis=axis).min() > -1
+
+
+@pytest.mark.parametrize("given", [{"rotation": [0, 90]}, MISALIGN, {"jitter": 0}, ELASTIC])
+def test_an_elastic_that_says_what_to_do_is_left_alone(project, given):
+    run = project.set_run(augment__elastic=given).plan().job("train_model", "tiny").job.run
+    assert run.augment.elastic == Elastic(**given)
+
+
+def test_an_empty_elastic_reaches_the_training_job(project):
+    project.set(volumes__0__voxel_size=[40, 4, 4]).set_run(augment__elastic={})
+    elastic = project.plan().job("train_model", "tiny").job.run.augment.elastic
+    assert (elastic.spacing, elastic.jitter) == ((2, 3, 3), (0, 0.3, 0.3))
+
+
+def test_twelve_bits_in_uint16_are_augmented_on_their_own_scale(tmp_path):
+    ramp = np.linspace(0, 1, 64).reshape(4, 4, 4)
+    arrays = {"dim": (4000 * ramp).astype("u2"), "full": (65535 * ramp).astype("u2")}
+    path = write_volume(tmp_path / "a.h5", bytes=(255 * ramp).astype("u1"), **arrays)
+    dim, full, eight_bits = (
+        of_image(LabelledVolume(VolumeSource(name=key, image=f"{path}:{key}")))
+        for key in ("dim", "full", "bytes")
+    )
+    assert fitting_norm_factor([dim], None) == 1 / 4000
+    assert fitting_norm_factor([dim], 1 / 60000) == 1 / 60000
+    assert fitting_norm_factor([full, eight_bits], None) is None
+    with pytest.raises(UserError, match=r"only up to 4000.*uint16, uint8"):
+        fitting_norm_factor([dim, eight_bits], None)
 
 
 @pytest.mark.parametrize("subsample", [1, 2])

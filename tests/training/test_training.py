@@ -17,6 +17,8 @@ from ffnflow.artifacts.models import read_card, read_weights
 from ffnflow.errors import InterruptedRun, UserError
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
+from ffnflow.settings.training import ScheduleSettings
+from ffnflow.training.schedule import Schedule
 
 
 @pytest.fixture(autouse=True)
@@ -71,16 +73,32 @@ def test_more_steps_continue_and_nothing_else_loses_a_training(project, caplog):
 
     project.set_run(steps=20, records__checkpoint_steps=4, backend__name="single").train()
     assert folders(project) == [folder] and "Resuming from step 12" in caplog.text
-    assert "cosine decay ends at step 12" in caplog.text
     pd.testing.assert_frame_equal(curve(project)[:3], early)
 
     project.set_run(model__features=5).train()
     assert len(folders(project)) == 2 and "change in: model.features (4 → 5)" in caplog.text
 
     project.set_run(model__features=4, steps=12).train()
-    assert "steps was lowered from 20 to 12" in caplog.text
-    assert Checkpoints(folder.with_suffix(".old1")).steps() == [12, 16, 20]
+    assert len(folders(project)) == 3 and Checkpoints(folder).steps() == [12, 16, 20]
     assert_same_arrays(project.weights(), first)
+
+    project.set_run(steps=20).train()
+    assert project.checkpoints().folder == folder and "Resuming from step 20" in caplog.text
+
+
+def test_raised_steps_take_the_rates_of_the_longer_run_whatever_the_stops(project):
+    project.set_run(steps=4, records__curve_steps=1, optimizer__average_decay=0.9).train()
+    calm = project.set_run(steps=40).copied_to(project.folder / "calm").do("train_model")
+    with pytest.raises(InterruptedRun):
+        project.do("train_model", machine=stop_after(9))
+    project.do("train_model")
+
+    longer = Schedule(ScheduleSettings(), workers=1, batch_size=2, steps=40)
+    rates = [1e-3 * longer.factor(step) for step in range(4, 40)]
+    assert curve(project).learning_rate[4:].tolist() == pytest.approx(rates, rel=1e-5)
+    assert rates[0] > 0.9e-3
+    for kind in ("network/weights", "network/average"):
+        assert_same_arrays(project.weights(kind=kind), calm.weights(kind=kind))
 
 
 def test_the_folder_follows_the_content_of_volumes_and_not_their_files(project, neurites, caplog):

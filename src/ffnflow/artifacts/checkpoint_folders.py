@@ -4,6 +4,7 @@ Each folder notes the provenance of its weights. The same one resumes, another s
 old, and nothing here deletes.
 """
 
+import itertools
 from pathlib import Path
 
 from ffnflow import layout
@@ -22,30 +23,61 @@ def lock_training(folder: Path) -> Lock:
     return Lock(folder / "trainer.lock", f"A trainer is already at work in {folder}")
 
 
-def choose_folder(parent: Path, provenance: Provenance, steps: int) -> tuple[Path, int]:
-    """The folder, and the `steps` that its training was first started with."""
-    changes = {
-        folder: provenance.changes_since(_provenance_of(folder, provenance))
-        for folder in sorted(_in_use(parent), key=lambda one: one.stat().st_mtime, reverse=True)
-    }
-    folder = next((one for one in changes if not changes[one]), parent / provenance.digest[:12])
-    if folder in changes:
-        planned = read_json(folder / _START, _KIND)["steps"]
-        most = max([planned, *Checkpoints(folder).steps()])
-        if steps >= most:
-            steps = planned
-        else:
-            _set_aside(folder, f"steps was lowered from {most} to {steps}")
-    elif newest := next(iter(changes), None):
-        warn(
-            f"Training starts anew, because of a change in: {', '.join(changes[newest])}. The old "
-            f"checkpoints stay in {newest}, and undoing the change returns to them."
-        )
-    write_json(folder / _START, _KIND, {"steps": steps, "provenance": provenance.to_json()})
-    return folder, steps
+def choose_folder(parent: Path, provenance: Provenance, steps: int) -> Path:
+    """The folder to train in. It says so if that leaves an earlier training behind."""
+    folder = _folder_to_continue(parent, provenance, steps)
+    if not folder:
+        folder = _new_folder(parent, provenance)
+        if earlier := folders_in_use(parent):
+            newest = max(earlier, key=lambda one: one.stat().st_mtime)
+            changes = ", ".join(changes_in(newest, provenance, steps))
+            warn(
+                f"Training starts anew, because of a change in: {changes}. The old checkpoints "
+                f"stay in {newest}, and undoing the change returns to them."
+            )
+    schedules = [*_schedules_followed(folder), (_step_reached(folder), steps)]
+    write_json(folder / _START, _KIND, {"schedules": schedules, "provenance": provenance.to_json()})
+    return folder
 
 
-def _provenance_of(folder: Path, wanted: Provenance) -> Provenance:
+def _folder_to_continue(parent: Path, provenance: Provenance, steps: int) -> Path | None:
+    """Of the trainings that can go on to `steps`, the one that has come furthest."""
+    fitting = [one for one in folders_in_use(parent) if not changes_in(one, provenance, steps)]
+    return max(fitting, key=_step_reached, default=None)
+
+
+def changes_in(folder: Path, wanted: Provenance, steps: int) -> list[str]:
+    """Why the folder's training cannot go on as the wanted one. Nothing, if it can."""
+    changes = wanted.changes_since(provenance_of(folder, wanted))
+    # A longer run's rate falls later, so none of its checkpoints is the result of a shorter run.
+    longest = max([_step_reached(folder), *(length for _, length in _schedules_followed(folder))])
+    if steps < longest:
+        changes.append(f"steps (lowered from {longest} to {steps})")
+    return changes
+
+
+def _step_reached(folder: Path) -> int:
+    return max(Checkpoints(folder).steps(), default=0)
+
+
+def _schedules_followed(folder: Path) -> list[tuple[int, int]]:
+    """For each start that led to a checkpoint: the step that it began at, and its `steps`."""
+    if not (folder / _START).exists():
+        return []
+    start, reached = read_json(folder / _START, _KIND), _step_reached(folder)
+    schedules = start.get("schedules") or [(0, start["steps"])]  # version 1 noted only the first
+    return [(first, length) for first, length in schedules if first < reached]
+
+
+def _new_folder(parent: Path, provenance: Provenance) -> Path:
+    """Trainings that differ only in `steps` have one digest, and are numbered."""
+    name = provenance.digest[:12]
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(parent / one for one in names if not (parent / one / _START).exists())
+
+
+def provenance_of(folder: Path, wanted: Provenance) -> Provenance:
+    """That of the folder's training. `wanted` fills in what format version 1 did not note."""
     start = read_json(folder / _START, _KIND)
     if "identity" in start:
         return version_1.training_provenance(start["identity"], wanted)
@@ -56,15 +88,15 @@ def restart(run: str) -> None:
     """Make the run's next training start from nothing."""
     files = layout.RunFiles(run)
     with lock_training(files.folder):
-        for folder in _in_use(files.checkpoints):
-            _set_aside(folder, "a restart was asked for")
+        for folder in folders_in_use(files.checkpoints):
+            aside = folder.rename(free_name(folder))
+            warn(
+                "Training starts anew, because a restart was asked for. The old checkpoints are "
+                f"in {aside}."
+            )
         files.training.unlink(missing_ok=True)
 
 
-def _in_use(parent: Path) -> list[Path]:
-    return [start.parent for start in parent.glob(f"*/{_START}") if not start.parent.suffix]
-
-
-def _set_aside(folder: Path, reason: str) -> None:
-    aside = folder.rename(free_name(folder))
-    warn(f"Training starts anew, because {reason}. The old checkpoints are in {aside}.")
+def folders_in_use(parent: Path) -> list[Path]:
+    starts = sorted(parent.glob(f"*/{_START}"))
+    return [start.parent for start in starts if not start.parent.suffix]

@@ -25,7 +25,7 @@ class Sampling(Settings):
     kind of labels (classes or objects) lists here, and that do not name this run's prediction."""
     norm_factor: PositiveFloat | None = None
     """Brings grey values to between 0 and 1, to augment them. Default: 1/255 for uint8, 1/65535 for
-    uint16, and else 1."""
+    uint16, and else 1; for images below a quarter of that range, 1 / their highest value."""
 
 
 class OptimizerSettings(Settings):
@@ -72,12 +72,12 @@ class ScheduleSettings(Settings):
     """Ramp up from 0 or from the unscaled rate, or hold that and jump. Default: `from_base` if
     the rate is scaled, else `from_zero`."""
     warmup_steps: NonNegativeInt | None = None
-    """Default: 3% of the `steps` of the run's first start."""
+    """Default: 3% of `steps`."""
     decay: Literal["cosine", "exponential", "staircase", "none"] = "cosine"
     """`cosine` falls to a hundredth at `decay_steps`. The next two multiply by `decay_factor`
     every `decay_steps`, smoothly or at once."""
     decay_steps: PositiveInt | None = None
-    """Default: the `steps` of the run's first start."""
+    """Default: `steps`, also once that is raised. A number stays as it is."""
     decay_factor: Annotated[float, Field(gt=0, le=1)] = 0.1
     """For `exponential` and `staircase`."""
     early_stop: EarlyStop | None = None
@@ -164,8 +164,8 @@ class RunSettings(Settings):
     workers: Batch = 1
     """Training processes: one for each GPU, or CPU workers."""
     init_from: str | None = None
-    """Another run, or the folder of a saved model, whose weights this one starts from. `model`
-    and the thresholds of `sampling` then default to that model's."""
+    """Another run, or the folder of a saved model, whose weights this one starts from. `model`,
+    `loss` and the thresholds of `sampling` then default to that model's."""
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     backend: BackendSettings = BackendSettings()

@@ -1,4 +1,8 @@
-"""The learning rate at each step."""
+"""The learning rate at each step.
+
+It follows the run's present `steps`. When that is raised, training goes on at the rate that the
+longer run has at that step, so the schedule has no state for a restart to lose.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,16 +15,16 @@ class Schedule:
     settings: ScheduleSettings
     workers: int
     batch_size: int
-    planned_steps: int  # of the run's first start, so that raising `steps` leaves the past alone
+    steps: int
 
     @property
     def warmup_steps(self) -> int:
         given = self.settings.warmup_steps
-        return round(0.03 * self.planned_steps) if given is None else given
+        return round(0.03 * self.steps) if given is None else given
 
     @property
     def decay_steps(self) -> int:
-        return self.settings.decay_steps or self.planned_steps
+        return self.settings.decay_steps or self.steps
 
     @property
     def scale(self) -> float:

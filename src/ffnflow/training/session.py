@@ -9,7 +9,6 @@ from ffnflow import layout
 from ffnflow.artifacts.atomic import remove_partial_files
 from ffnflow.artifacts.checkpoints import Checkpoint, Checkpoints
 from ffnflow.errors import InterruptedRun
-from ffnflow.log import warn
 from ffnflow.runtime.team import Team
 from ffnflow.settings.training import RunSettings
 from ffnflow.training import loop
@@ -43,12 +42,10 @@ def _create_backend(run: RunSettings, team: Team, learner: Learner) -> Backend:
 class Session:
     """Trains in `folder`, from its newest checkpoint if it has one."""
 
-    def __init__(
-        self, trainable: Trainable, run: RunSettings, folder: Path, planned_steps: int, team: Team
-    ) -> None:
+    def __init__(self, trainable: Trainable, run: RunSettings, folder: Path, team: Team) -> None:
         self._trainable, self._run, self._folder, self._team = trainable, run, folder, team
         self.slots = Slots(run.batch_size, team.peers.rank, run.workers)
-        schedule = Schedule(run.schedule, run.workers, run.batch_size, planned_steps)
+        schedule = Schedule(run.schedule, run.workers, run.batch_size, run.steps)
         share = slice(team.peers.rank, None, team.peers.size) if team.serves else None
         self.backend = _create_backend(run, team, Learner(trainable.parts, schedule, share))
 
@@ -88,7 +85,6 @@ class Session:
             remove_partial_files(self._folder)
             for hook in hooks:
                 hook.cut_back(first_step)
-        self._warn_if_past_decay()
         with closing(trainable.stream(examples, slots, training=True)) as stream:
             if in_flight:
                 stream.restore(in_flight)
@@ -112,11 +108,3 @@ class Session:
             TimingLog(folder / "timing.csv", run),
             Saver(Checkpoints(folder), self.backend, records),
         ]
-
-    def _warn_if_past_decay(self) -> None:
-        schedule = self.backend.learner.schedule
-        if schedule.settings.decay == "cosine" and self._run.steps > schedule.decay_steps:
-            warn(
-                f"The cosine decay ends at step {schedule.decay_steps}, and later steps use a "
-                "hundredth of the rate. A longer schedule.decay_steps starts a new training."
-            )
