@@ -30,7 +30,7 @@ def save_model(folder: Path, card: ModelCard, weights: Arrays) -> None:
         raise UserError(f"{folder} holds something other than a saved model. Choose a new folder.")
     with atomic_folder(folder.resolve()) as partial:
         # Defaults are written out, so that the model outlives a change to them.
-        write_json(partial / _CARD, "model", card.model_dump(mode="json"))
+        write_json(partial / _CARD, "model", card.as_saved())
         write_archive(partial / _WEIGHTS, "weights", {}, weights)
 
 

@@ -75,7 +75,7 @@ def _train(
             f"The checkpoint to start from is at step {initial[0]['step']}, and --max_steps ends "
             f"the training at step {run.steps}. Raise --max_steps."
         )
-    session = Session(task_of(run).trainable(), run, folder, run.steps, team)
+    session = Session(task_of(run).trainable(), run, folder, team)
     rate = run.optimizer.learning_rate * session.backend.learner.schedule.scale
     log.info(
         f"Training to step {run.steps} at the rate {rate:g} (scaling: {run.schedule.scaling}), in "

@@ -113,7 +113,7 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
     examples = Examples(volumes, ShardedRecords(shards, cached_shards=4))
     machine.listen_for_stop()
     with lock_training(folder) if comm.rank == 0 else nullcontext():
-        session = Session(task_of(run).trainable(), run, folder, run.steps, team)
+        session = Session(task_of(run).trainable(), run, folder, team)
         log.info(
             f"Training to step {run.steps} at the rate {flags.learning_rate * comm.size:g}, in "
             f"{folder}. Workers: {comm.size}. Backend: {session.backend.name}."

@@ -104,7 +104,6 @@ class Plan:
     def _warnings(self) -> Iterator[str]:
         config = self.config
         yield from warnings_about(self._labelled)
-        yield from chaining.warnings_about_sharing(config)
         arrays = (array for header in self.headers.values() for array in header.arrays.values())
         yield from sorted({note for array in arrays for note in array.notes})
         if (new := config.with_role("predict")) and not any(map(config.applied_to, config.runs)):
