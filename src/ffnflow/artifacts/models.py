@@ -31,7 +31,7 @@ def save_model(folder: Path, card: ModelCard, weights: Arrays) -> None:
         if names:  # users keep notes beside a model
             shutil.copytree(folder, partial, symlinks=True, dirs_exist_ok=True)
         # Defaults are written out, so that the model outlives a change to them.
-        write_json(partial / _CARD, "model", card.model_dump(mode="json"))
+        write_json(partial / _CARD, "model", card.as_saved())
         write_archive(partial / _WEIGHTS, "weights", {}, weights)
 
 
