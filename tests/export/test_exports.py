@@ -124,9 +124,9 @@ def test_zarr_reads_the_agglomerate_file(segmentation, graph, tmp_path, threshol
     assert (lookup == lookup_table(graph, threshold or 0.52)).all()
     names = ("segments", "segments_offsets", "edges", "edges_offsets", "positions")
     members, starts, edges, edge_starts, xyz = (group[f"agglomerate_to_{n}"][:] for n in names)
-    assert (graph.fragments[tuple((xyz[:, ::-1] - ORIGIN).T)] == members).all()
     base = zarr.open_group(run(f"{segmentation}:fragments", tmp_path / "base"), mode="r")["0"]
     assert base.dtype == members.dtype == np.uint32 and (base[:] == graph.fragments).all()
+    assert (base[:][tuple(xyz[:, ::-1].T)] == members).all()
     for one in range(1, lookup.max() + 1):
         own, links = (
             members[starts[one] : starts[one + 1]],
@@ -137,6 +137,12 @@ def test_zarr_reads_the_agglomerate_file(segmentation, graph, tmp_path, threshol
         assert sparse.csgraph.connected_components(matrix, directed=False)[0] == 1
 
 
+def test_ids_from_proofreading_survive(segmentation, tmp_path):
+    proofread = shutil.copytree(segmentation, tmp_path / "proofread.zarr")
+    zarr.open_array(proofread / "labels")[1, 2, 3] = 2**40 + 1
+    assert zarr.open_array(run(proofread, tmp_path / "out") / "0")[1, 2, 3] == 2**40 + 1
+
+
 def test_what_is_refused(segmentation, neurites, tmp_path):
     (run(segmentation, tmp_path / "out") / "notes.txt").write_text("mine")
     bare = write_volume(tmp_path / "bare.h5", None, raw=np.ones((2, 3, 4), "u1"))
@@ -145,7 +151,8 @@ def test_what_is_refused(segmentation, neurites, tmp_path):
         (segmentation, segmentation, {}, "holds the input"),
         (f"{neurites}:labels", "new", {"format": "webknossos"}, "has no graph"),
         (segmentation, "new", {"meshes": [1]}, "--format precomputed"),
-        (bare, "new", {}, "--voxel-size"),
+        (bare, "new", {"kind": "image"}, "--voxel-size"),
+        (f"{segmentation}[flip=z]", "new", {"threshold": 1}, "without options"),
     ]:
         with pytest.raises(UserError, match=message):
             run(source, tmp_path / name, **settings)

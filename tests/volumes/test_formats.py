@@ -13,6 +13,7 @@ import tifffile
 import zarr
 from cloudvolume import CloudVolume
 from PIL import Image
+from placed_forms import describe, write_hdf5, write_imagej, write_n5
 from support import PREPARE, Project, assert_same_arrays, planned_rules, write_volume
 
 from ffnflow.artifacts.models import read_card
@@ -235,7 +236,8 @@ def test_the_published_supervoxels_are_the_clean_labels(data, tmp_path):
 def test_sections_that_are_missing_stray_coloured_or_of_another_size(tmp_path):
     path = save("pngs", tmp_path / "v", VOXELS)
     (path / "z 5.png").unlink()
-    assert "z 6.png follows z 4.png" in open_volume(str(path)).notes[0]
+    with pytest.raises(UserError, match=r"z 6\.png follows z 4\.png"):
+        read(path)
     for name, section, message in [
         ("z 5.png", np.stack([VOXELS[0], VOXELS[1], VOXELS[2]], -1), "channels that differ"),
         ("z 5.png", VOXELS[0, 1:], "z 5.png holds 7×10 uint8, but z 1.png 8×10×3"),
@@ -260,6 +262,59 @@ def test_floats_that_may_have_been_rounded_are_no_labels(tmp_path):
     path = write_volume(tmp_path / "v.h5", v=VOXELS + np.float32(2**24))
     with pytest.raises(UserError, match="must be integers"):
         check_labels(open_volume(str(path)))
+
+
+def test_sparse_colours_are_ids_and_no_image(tmp_path):
+    ids = np.zeros((5, 300, 8), np.uint32)
+    ids[4, 0, :4] = 1, 256, 65793, 2**24 - 1
+    colours = np.stack([ids >> 16, ids >> 8, ids], axis=-1).astype(np.uint8)
+    for z, section in enumerate(colours):
+        Image.fromarray(section).save(tmp_path / f"{z}.png")
+    volume = check_labels(open_volume(str(tmp_path)))
+    np.testing.assert_array_equal(volume.read(volume.box), ids, strict=True)
+    np.testing.assert_array_equal(read(f"{tmp_path}[2]"), colours[..., 2])
+    with pytest.raises(UserError, match="is in colour"):
+        volume.as_image()
+    with pytest.raises(UserError, match="is in colour"):
+        read(f"{tmp_path}[equalise]")
+    with pytest.raises(UserError, match="channels that differ"):  # such as affinities
+        read(write_hdf5(tmp_path / "v.h5", np.stack([VOXELS, VOXELS, ~VOXELS], axis=-1)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes", "expected"),
+    [
+        ((3, 8, 16, 24), {}, (8, 16, 24)),
+        ((9, 4, 64, 64), {}, (4, 64, 64)),
+        ((1, 16, 24, 3), {}, (1, 16, 24)),
+        ((20, 16, 24, 9), {}, (20, 16, 24)),
+        ((5, 64, 64, 9), {"image_origin": (0, 0, 0)}, (5, 64, 64)),
+        ((5, 64, 64, 9), {"axis_names": list("czyx")}, (64, 64, 9)),
+    ],
+)
+def test_which_of_four_axes_holds_the_channels(tmp_path, shape, attributes, expected):
+    path = write_hdf5(tmp_path / "v.h5", np.ones(shape, "f4"), **attributes)
+    assert open_volume(f"{path}[0]").shape == expected
+
+
+def test_four_axes_that_could_be_either_are_refused(tmp_path):
+    path = write_hdf5(tmp_path / "v.h5", np.ones((5, 64, 64, 9), "f4"))
+    with pytest.raises(UserError, match=r"first or last.*axis_names"):
+        open_volume(f"{path}[0]")
+
+
+def test_imagej_omits_a_spacing_of_one(tmp_path):
+    path = write_imagej(tmp_path / "v.tif", VOXELS, (1, 6, 8), "nm")
+    assert open_volume(str(path)).voxel_size == (1, 6, 8)
+
+
+def test_micrometres_without_their_unit_are_refused(tmp_path):
+    write_n5(tmp_path / "s0", VOXELS)
+    describe(tmp_path, resolution=[0.004, 0.004, 0.04])
+    with pytest.raises(UserError, match=r"0\.04×0\.004×0\.004 nm, which cannot be.*units"):
+        assert open_volume(str(tmp_path)).voxel_size
+    describe(tmp_path, resolution=[0.004, 0.004, 0.04], units="um")
+    assert open_volume(str(tmp_path)).voxel_size == (40, 4, 4)
 
 
 def test_bad_sections_take_their_nearest_good_neighbour(tmp_path):

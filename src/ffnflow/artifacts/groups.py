@@ -14,12 +14,12 @@ from ffnflow.artifacts.atomic import atomic_hdf5, write_text
 from ffnflow.artifacts.documents import FORMAT_VERSION, check_version
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
+from ffnflow.volumes.formats.metadata import EXPORT_STAMP
 from ffnflow.volumes.formats.stored import MAIN_ARRAY
 
 CLASSES, PROBABILITIES = "classes", "probabilities"
 GRAPH = ("edges", "edge_sums", "edge_counts", "edge_positions", "merges", "merge_scores", "seeds")
 
-_STAMP_FILE = ".ffnflow.json"
 _HDF5_CHUNK = 64
 
 
@@ -51,7 +51,7 @@ class Format:
         stamp = {}
         with suppress(OSError, ValueError, AttributeError):
             if not self.arrays:
-                stamp = dict(json.loads((path / _STAMP_FILE).read_bytes()))
+                stamp = dict(json.loads((path / EXPORT_STAMP).read_bytes()))
             elif path.is_dir():
                 stamp = zarrs.zarr_attributes(path)
             else:
@@ -67,7 +67,9 @@ class Format:
         if self.arrays:
             zarrs.mark_zarr_group(folder, stamp | {MAIN_ARRAY: self.arrays[0]})
         else:
-            write_text(folder / _STAMP_FILE, json.dumps(stamp | {"names": sorted(members(folder))}))
+            write_text(
+                folder / EXPORT_STAMP, json.dumps(stamp | {"names": sorted(members(folder))})
+            )
 
     def is_all_ours(self, path: Path) -> bool:
         stamp = self.stamp_of(path)

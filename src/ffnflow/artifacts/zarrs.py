@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ffnflow.artifacts.atomic import write_text
-from ffnflow.volumes.formats.stored import file_store
+from ffnflow.volumes.formats.stored import WRITTEN_BY, file_store
 
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CODECS = (BYTES, {"name": "zstd", "configuration": {"level": 1}})
@@ -76,7 +76,20 @@ def create_sharded_array(
 ) -> Any:
     """A shard is one file. Its chunks, which are read one by one, have sides of about 64."""
     chunks = [next(n for n in range(min(size, 48), size + 1) if size % n == 0) for size in shard]
-    return create_zarr_array(folder, shape, dtype, shard, attributes, sharding(chunks))
+    described = volume_attributes(attributes, len(shape))
+    return create_zarr_array(folder, shape, dtype, shard, described, sharding(chunks))
+
+
+def volume_attributes(attributes: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """Those of a z,y,x or z,y,x,c array, and the same again as funlib.persistence names them."""
+    added: dict[str, Any] = {
+        WRITTEN_BY: "ffnflow",
+        "axis_names": ["z", "y", "x", "c^"][:rank],
+        "types": ["space", "space", "space", "channel"][:rank],
+    }
+    if "resolution" in attributes:
+        added |= {"voxel_size": attributes["resolution"], "units": ["nm"] * 3}
+    return {**attributes, **added}
 
 
 def write_zarr(view: Any, array: np.ndarray, folder: Path) -> None:

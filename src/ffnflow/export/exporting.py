@@ -14,21 +14,21 @@ from ffnflow.artifacts.files import content_digest
 from ffnflow.artifacts.groups import EXPORT, SEGMENTATION
 from ffnflow.artifacts.output import OtherResult, Output
 from ffnflow.artifacts.parts import Step, Worker, work_through
-from ffnflow.artifacts.provenance import Provenance, digest
+from ffnflow.artifacts.provenance import Provenance
 from ffnflow.artifacts.segmentations import read_merges
-from ffnflow.artifacts.version_1 import array_version
 from ffnflow.errors import UserError
 from ffnflow.export import meshes, pyramids, webknossos
-from ffnflow.geometry import Box, Tiles, VoxelSize, negate, vec3
+from ffnflow.export.kinds import holds_labels, stored_type
+from ffnflow.geometry import Box, Tiles, VoxelSize, negate
 from ffnflow.log import log
 from ffnflow.runtime.machine import Machine
 from ffnflow.segmentation.agglomeration import segments_of
 from ffnflow.settings.exports import ExportSettings
 from ffnflow.volumes.labelled import check_labels
-from ffnflow.volumes.references import location, split_options, split_reference
-from ffnflow.volumes.volume import Volume, open_volume
+from ffnflow.volumes.references import Options, location, split_options, split_reference
+from ffnflow.volumes.volume import Volume, nearest_voxel, open_volume
 
-_REVISION = 1  # raise it when the same settings give another export
+_REVISION = 2  # raise it when the same settings give another export
 _MOST_MESHED = 1 << 30  # voxels
 
 
@@ -44,7 +44,7 @@ class _Source:
     @property
     def box(self) -> Box:
         """In voxels from the origin of the space."""
-        return self.volume.box.shift(vec3(np.round(np.divide(self.offset_nm, self.voxel_size))))
+        return self.volume.box.shift(nearest_voxel(self.offset_nm, self.voxel_size))
 
     def read(self, box: Box) -> np.ndarray:
         voxels = self.volume.read(box)
@@ -58,8 +58,6 @@ def export(
     provenance = comm.ask_chief(_provenance, reference, source, settings)
     other_result: OtherResult = "overwrite" if overwrite else "refuse"
     output = Output(path, EXPORT, provenance, [location(reference)], other_result)
-    if "made_from" in EXPORT.stamp_of(path):
-        output.version_1_digest = digest([array_version(reference), settings.changed()])
     with output.writing(comm):
         if not output.is_current:
             if settings.format == "webknossos":
@@ -84,13 +82,14 @@ def _provenance(reference: str, source: _Source, settings: ExportSettings) -> Pr
 def _open(reference: str, settings: ExportSettings) -> _Source:
     volume, (path, dataset) = open_volume(reference), split_reference(reference)
     is_ours = SEGMENTATION.stamp_of(path) and dataset in (None, "labels", "fragments")
+    is_ours = is_ours and split_options(reference)[1] == Options()
     needs_graph = settings.threshold is not None or settings.format == "webknossos"
     if needs_graph and not (is_ours and dataset != "fragments"):
         raise UserError(
             f"{reference} has no graph, which --threshold and webknossos need. Give an output of "
-            "`ffnflow segment`."
+            "`ffnflow segment`, without options in brackets."
         )
-    is_labels = settings.kind == "labels" if settings.kind else volume.looks_like_labels
+    is_labels = settings.kind == "labels" if settings.kind else holds_labels(volume)
     if settings.meshes is not None and not (is_labels and settings.format == "precomputed"):
         raise UserError("--meshes needs labels, and --format precomputed.")
     if settings.meshes is not None and not importlib.util.find_spec("zmesh"):
@@ -102,11 +101,10 @@ def _open(reference: str, settings: ExportSettings) -> _Source:
     if not (size := settings.voxel_size or volume.voxel_size):
         raise UserError(f"{reference} states no voxel size. Give it as --voxel-size Z,Y,X in nm.")
     z, y, x = volume.offset_nm or np.multiply(volume.attributes.get("image_origin", 0), size)
-    dtype, lookup = volume.dtype.name if volume.dtype in ("u1", "u2") else "float32", None
-    if is_labels:
-        volume = check_labels(volume)
-        dtype = "uint64" if volume.dtype.itemsize > 4 else "uint32"
-    if is_ours:
+    volume = check_labels(volume) if is_labels else volume.as_image()
+    dtype, lookup = stored_type(volume.dtype, is_labels), None
+    # Our `labels` keep their own type, because proofreading may have given them any id.
+    if is_ours and (dataset == "fragments" or settings.threshold is not None):
         count, merges = read_merges(path)
         dtype = webknossos.id_type(count)
         if settings.threshold is not None:
@@ -121,8 +119,8 @@ def _write_agglomerates(source: _Source, settings: ExportSettings, folder: Path)
         threshold = source.volume.attributes["threshold"]
     count, (merges, scores) = read_merges(path)
     lookup, kept = segments_of(count, (merges, scores), threshold), scores > threshold
+    # In the layer's own voxels, which start at 0 wherever its OME-Zarr is placed.
     positions = webknossos.fragment_positions(open_volume(f"{path}:fragments"), count)
-    positions = positions + source.box.start
     tables = webknossos.agglomerate_tables(lookup, (merges[kept], scores[kept]), positions)
     webknossos.write_tables(folder, tables)
 
@@ -132,8 +130,9 @@ def _write_pyramid(
 ) -> None:
     is_ome, folder, comm = settings.format == "ome-zarr", output.draft, machine.comm
     scales = list(pyramids.levels(source.volume.box if is_ome else source.box, source.voxel_size))
+    ome_level = partial(pyramids.ome_level, offset_nm=source.offset_nm)
     precomputed_level = partial(pyramids.precomputed_level, labels=source.is_labels)
-    create = pyramids.ome_level if is_ome else precomputed_level
+    create = ome_level if is_ome else precomputed_level
 
     def create_all() -> list[Any]:
         return [create(folder, number, level, source.dtype) for number, level in enumerate(scales)]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorstore
@@ -37,24 +37,27 @@ def levels(box: Box, voxel_size: VoxelSize) -> Iterator[Level]:
         yield Level(box, voxel_size, factors)
 
 
-def ome_level(folder: Path, number: int, level: Level, dtype: str) -> Any:
+def ome_level(folder: Path, number: int, level: Level, dtype: str, offset_nm: VoxelSize) -> Any:
     shard = [min(SHARD, CHUNK * math.ceil(n / CHUNK)) if n > CHUNK else n for n in level.box.shape]
     codecs = zarrs.sharding([min(CHUNK, n) for n in shard])
-    return zarrs.create_zarr_array(folder / str(number), level.box.shape, dtype, shard, {}, codecs)
+    attributes = zarrs.volume_attributes({"resolution": level.voxel_size, "offset": offset_nm}, 3)
+    header = level.box.shape, dtype, shard, attributes
+    return zarrs.create_zarr_array(folder / str(number), *header, codecs)
 
 
 def describe_ome(folder: Path, scales: Sequence[Level], offset_nm: VoxelSize, labels: bool) -> None:
     datasets = []
     for number, level in enumerate(scales):
-        # OME places the middle of a voxel.
-        middle = np.subtract(level.voxel_size, scales[0].voxel_size) / 2 + offset_nm
+        middle = np.divide(level.voxel_size, 2) + offset_nm  # of the first voxel, as OME places it
         steps = [
             {"type": "scale", "scale": level.voxel_size},
             {"type": "translation", "translation": middle.tolist()},
         ]
         datasets.append({"path": str(number), "coordinateTransformations": steps})
     axes = [{"name": name, "type": "space", "unit": "nanometer"} for name in "zyx"]
-    ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
+    # By its `type`, our reader tells this from the first release's, which placed corners.
+    pyramid = {"axes": axes, "datasets": datasets, "type": _method(labels)}
+    ome = {"version": "0.5", "multiscales": [pyramid]}
     zarrs.mark_zarr_group(folder, {"ome": ome | ({"image-label": {}} if labels else {})})
 
 
@@ -100,5 +103,9 @@ def announce_meshes(folder: Path, name: str) -> None:
 
 
 def downsampled(finer: Any, factors: Vec3, box: Box, labels: bool) -> np.ndarray:
-    view = tensorstore.downsample(finer, factors, "mode" if labels else "mean")
+    view = tensorstore.downsample(finer, factors, _method(labels))
     return view[box.slices].read().result()
+
+
+def _method(labels: bool) -> Literal["mode", "mean"]:
+    return "mode" if labels else "mean"

@@ -4,20 +4,30 @@ import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, VoxelSize, show
 from ffnflow.log import log
+from ffnflow.volumes.formats.metadata import driver_of, levels_of
+from ffnflow.volumes.formats.ome_zarr import ome_level_of
 from ffnflow.volumes.labelled import check_labels
 from ffnflow.volumes.preparation import sample_of
-from ffnflow.volumes.references import split_reference
-from ffnflow.volumes.volume import Volume, open_volume
+from ffnflow.volumes.references import Options, location, split_options
+from ffnflow.volumes.volume import Volume, nearest_voxel, open_volume
 
 _LOOPBACK = "127.0.0.1"
 _MOST_MESHED = 1 << 26  # voxels; Neuroglancer meshes only what is in memory
+
+
+class _Pyramid(NamedTuple):
+    """As Neuroglancer sees it."""
+
+    scheme: str
+    axes: list[str]
+    corner_nm: np.ndarray  # z,y,x
 
 
 class _Voxels:
@@ -42,7 +52,7 @@ def serving(
         import neuroglancer
     except ImportError:
         raise UserError("view needs Neuroglancer. Install ffnflow's extra `view`.") from None
-    grey = open_volume(image)
+    grey = open_volume(image).as_image()
     if voxel_size:
         grey = replace(grey, attributes={**grey.attributes, "resolution": voxel_size})
     layers = {name: check_labels(open_volume(reference)) for name, reference in labels.items()}
@@ -66,7 +76,7 @@ def serving(
                 names=list("xyz"), units="nm", scales=size[::-1]
             )
             last = [grey, *layers.values()][-1]  # a segmentation may cover only a part
-            corner = np.divide(last.offset_nm or grey.offset_nm or 0, size)
+            corner = corner_on(grey, last) / size
             extent = np.multiply(last.shape, last.voxel_size or size) / size
             state.position = (corner + extent / 2)[::-1]
             state.layers["image"] = neuroglancer.ImageLayer(
@@ -86,27 +96,74 @@ def _contrast(image: Volume) -> dict[str, Any]:
     return {"normalized": {"range": [float(sample.min()), float(sample.max())]}}
 
 
+def corner_on(image: Volume, layer: Volume) -> np.ndarray:
+    """Where the layer starts in the image's space, z,y,x in nm."""
+    size = image.voxel_size or (1, 1, 1)
+    origin = np.array(image.offset_nm or (0, 0, 0), float)
+    is_for_a_box = np.array_equal(layer.attributes.get("image_shape", ()), image.shape)
+    if layer.offset_nm is None or (is_for_a_box and image.offset_nm is None):
+        return origin + np.multiply(layer.attributes.get("image_origin", 0), size)
+    if image.offset_nm is None and layer.shape == image.shape:
+        return origin
+    # Half a voxel apart, one of them has stated a corner where its format means a centre.
+    apart = np.subtract(layer.offset_nm, origin) / size
+    as_meant = np.subtract(nearest_voxel(layer.offset_nm, size), nearest_voxel(origin, size))
+    is_half = np.isclose(apart % 1, 0.5, atol=1e-3)
+    return origin + np.where(is_half, as_meant, apart) * size
+
+
 def _source(volume: Volume, image: Volume, is_labels: bool, servers: ExitStack) -> Any:
     import neuroglancer
     from neuroglancer.static_file_server import StaticFileServer
 
-    path = split_reference(volume.reference)[0]
-    if str(path) == volume.reference.rstrip("/") and volume.levels and volume.voxel_size:
-        # Neuroglancer reads a pyramid itself, with its scales and meshes.
-        kind = "precomputed" if (path / "info").exists() else "zarr"
-        if not (path / "attributes.json").exists():
-            address = servers.enter_context(StaticFileServer(str(path), _LOOPBACK))
-            log.info(f"Serving {path} on {address.split('/')[2]}.")
-            return f"{kind}://{address}"
-    size = volume.voxel_size or image.voxel_size or (1, 1, 1)
-    corner = np.divide(volume.offset_nm or image.offset_nm or 0, size).round()
-    if volume.offset_nm is None:
-        corner += volume.attributes.get("image_origin", 0)
+    size, corner = volume.voxel_size or image.voxel_size or (1, 1, 1), corner_on(image, volume)
+    if pyramid := _pyramid(volume):  # Neuroglancer reads it itself, with its scales and meshes
+        path = location(volume.reference)
+        address = servers.enter_context(StaticFileServer(str(path), _LOOPBACK))
+        log.info(f"Serving {path} on {address.split('/')[2]}.")
+        transform = _moving(pyramid.axes, size, corner - pyramid.corner_nm)
+        return neuroglancer.LayerDataSource(f"{pyramid.scheme}://{address}", transform=transform)
     voxels, has_meshes = _Voxels(volume, is_labels), is_labels and volume.box.voxels <= _MOST_MESHED
     local = neuroglancer.LocalVolume(
         voxels[volume.box.slices] if has_meshes else voxels,
         neuroglancer.CoordinateSpace(names=list("zyx"), units="nm", scales=size),
         "segmentation" if is_labels else "image",
-        corner,
+        (0, 0, 0),
     )
-    return neuroglancer.LayerDataSource(local, subsources={"mesh": has_meshes})
+    transform = _moving(list("zyx"), size, corner)
+    return neuroglancer.LayerDataSource(local, transform=transform, subsources={"mesh": has_meshes})
+
+
+def _pyramid(volume: Volume) -> _Pyramid | None:
+    """None unless Neuroglancer would find in the files the voxels and the size that we do."""
+    path, options = location(volume.reference), split_options(volume.reference)[1]
+    if not volume.levels or options != Options() or volume.linked:
+        return None
+    stored = open_volume(volume.reference)
+    stated, wanted = (one.attributes.get("resolution", ()) for one in (stored, volume))
+    if stored.dtype != volume.dtype or not np.array_equal(stated, wanted):
+        return None
+    if (path / "info").exists():
+        return _Pyramid("precomputed", list("xyz"), np.array(stored.offset_nm))
+    levels = levels_of(path)
+    level = ome_level_of(levels[0]) if levels and driver_of(levels[0]) != "n5" else None
+    place = level.place_by_specification() if level else {}
+    if not level or len(place.get("offset", ())) != 3:
+        return None
+    # Neuroglancer marks the name of a channel axis.
+    names = [axis["name"] + ("'" if axis.get("type") == "channel" else "") for axis in level.axes]
+    return _Pyramid("zarr", names, np.array(place["offset"]))
+
+
+def _moving(axes: list[str], size: VoxelSize, by_nm: np.ndarray) -> Any:
+    """The transform that moves a source with these axes. `size` and `by_nm` are z,y,x."""
+    import neuroglancer
+
+    names, units, scales = list(axes), [""] * len(axes), [1.0] * len(axes)
+    matrix = np.eye(len(axes), len(axes) + 1)
+    for letter, length, distance in zip("zyx", size, by_nm, strict=True):
+        i = [name.lower() for name in axes].index(letter)
+        names[i], units[i], scales[i] = letter, "nm", length
+        matrix[i, -1] = distance / length
+    space = neuroglancer.CoordinateSpace(names=names, units=units, scales=scales)
+    return neuroglancer.CoordinateSpaceTransform(output_dimensions=space, matrix=matrix)

@@ -9,7 +9,7 @@ class ExportSettings(Settings):
     format: Literal["ome-zarr", "precomputed", "webknossos"] = "ome-zarr"
     """ome-zarr (the default), precomputed, or webknossos for an agglomerate file."""
     kind: Literal["image", "labels"] | None = None
-    """image or labels. Default: labels for integers of over 16 bits."""
+    """image or labels. Needed if neither the file nor its values make that clear."""
     threshold: Fraction | None = None
     """Default: the segmentation's own."""
     meshes: Ids | None = None  # none listed stands for all

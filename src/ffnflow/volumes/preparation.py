@@ -1,4 +1,4 @@
-"""Turns a stored array into a z,y,x volume, and applies the options of its reference."""
+"""Applies the options of a reference to its z,y,x array."""
 
 import math
 from collections.abc import Callable
@@ -16,45 +16,6 @@ EQUALISED = "equalised"  # an attribute
 UNKNOWN_ID = 2**64 - 1  # one of those that CREMI and Paintera reserve
 
 _CLAHE_WINDOW, _CLAHE_CLIP = 128, 0.01
-
-
-def as_zyx(stored: Stored, channel: int | None, reference: str) -> Stored:
-    shape = stored.shape
-    axes = stored.axes or {2: "yx", 3: "zyx", 4: "zyxc"}.get(len(shape), "")
-    if not stored.axes and len(shape) == 4 and shape[0] == 1 and shape[3] > 4 and channel is None:
-        axes = "czyx"
-    others = [i for i, axis in enumerate(axes) if axis not in "zyx" and shape[i] > 1]
-    if len(axes) != len(shape) or 0 in shape or len(others) > 1:
-        raise UserError(f"{reference} has the shape {shape}, but a volume is z,y,x.")
-    channels = shape[others[0]] if others else 1
-    if (channel or 0) >= channels:
-        raise UserError(f"{reference}: an array of shape {shape} has no such z,y,x channel.")
-    several = UserError(
-        f"{reference} has the shape {shape}, but a volume is z,y,x. If an axis holds channels "
-        f"that differ, choose one, as in {reference}[0]"
-    )
-    may_be_grey = channel is None and channels > 1
-    if may_be_grey and not (channels in (3, 4) and stored.dtype.kind == "u"):
-        raise several
-    wanted = slice(0, 3) if may_be_grey else slice(channel or 0, (channel or 0) + 1)
-    spatial = [axes.index(axis) for axis in "zyx" if axis in axes]
-    order = [*(i for i in range(len(axes)) if i not in spatial), *spatial]
-
-    def read(at: tuple[slice, ...]) -> np.ndarray:
-        cuts = dict(zip("zyx", at, strict=True))
-        rest = (wanted if i in others else slice(0, 1) for i in range(len(axes)))
-        array = stored.read_slices(tuple(map(cuts.get, axes, rest))).transpose(order)
-        first, *copies = array.reshape(-1, *(cut.stop - cut.start for cut in at))
-        if any((copy != first).any() for copy in copies):
-            raise several
-        return np.ascontiguousarray(first)
-
-    sizes = tuple(shape[axes.index(axis)] if axis in axes else 1 for axis in "zyx")
-    if axes == "zyx":
-        return stored
-    if may_be_grey:  # to refuse colours now
-        read(sample_of(sizes))
-    return replace(stored, shape=sizes, read_slices=read)
 
 
 def sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -134,7 +95,14 @@ def shifted(stored: Stored, sections: int, reference: str) -> Stored:
         return ids
 
     attributes = _with_boxes_moved(stored, lambda box: box.shift((sections, 0, 0)) & whole)
-    return replace(stored, dtype=np.dtype(np.uint64), read_slices=read, attributes=attributes)
+    return replace(
+        stored,
+        dtype=np.dtype(np.uint64),
+        read_slices=read,
+        attributes=attributes,
+        holds_ids=True,
+        why_no_image=f"{reference}: [shift=…] is for labels. Shift them the other way instead.",
+    )
 
 
 def stated_boxes(rows_xyz: Any) -> list[Box]:
@@ -154,6 +122,8 @@ def _with_boxes_moved(stored: Stored, move: Callable[[Box], Box]) -> dict[str, A
 
 def equalised(stored: Stored, cache_bytes: int) -> Stored:
     """CLAHE of whole sections, so that a voxel does not depend on the box that is read."""
+    if stored.why_no_image:
+        raise UserError(stored.why_no_image)
     plane = stored.shape[1:]
 
     def load(z: int) -> np.ndarray:

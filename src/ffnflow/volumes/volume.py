@@ -1,7 +1,7 @@
 """`open_volume`: the one way to read voxels, lazily and by box."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,16 +9,19 @@ import h5py
 import numpy as np
 
 from ffnflow.errors import UserError, raise_if_passing
-from ffnflow.geometry import Box, Vec3, VoxelSize, negate, vec3
+from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
 from ffnflow.settings import limits
 from ffnflow.volumes import preparation
+from ffnflow.volumes.axes import as_zyx
 from ffnflow.volumes.formats.chunked import is_chunked, open_chunked
 from ffnflow.volumes.formats.hdf5 import open_hdf5
-from ffnflow.volumes.formats.sections import TIFF_SUFFIXES, open_sections, open_tiff, section_files
+from ffnflow.volumes.formats.sections import TIFF_SUFFIXES, open_sections, section_files
 from ffnflow.volumes.formats.stored import Stored
+from ffnflow.volumes.formats.tiff import open_tiff, open_tiff_sections
 from ffnflow.volumes.references import HEADERS, OPTIONS, location, split_options, split_reference
 
 DEFAULT_CACHE_BYTES = 16 << 20
+_LEAST_NM = 0.1  # an atom's width
 
 Reader = Callable[[Box], np.ndarray]
 
@@ -45,12 +48,16 @@ class Volume(Stored):
     @property
     def voxel_size(self) -> VoxelSize | None:
         size = self._triple("resolution") or self._triple("voxel_size")
-        if size and min(size) <= 0:
-            raise UserError(f"{self.reference} states the voxel size {size}; it must be positive.")
+        if size and not all(_LEAST_NM <= length < math.inf for length in size):
+            raise UserError(
+                f"{self.reference} states voxels of {show(size)} nm, which cannot be. Correct its "
+                'attributes: if those are micrometres, add `units` = "um".'
+            )
         return size
 
     @property
     def offset_nm(self) -> VoxelSize | None:
+        """The corner of the first voxel, also where the format states its centre."""
         return self._triple("offset")
 
     @property
@@ -59,9 +66,14 @@ class Volume(Stored):
 
     @property
     def looks_like_labels(self) -> bool:
-        """Whether it holds integers that are wider than images, or that we predicted."""
-        is_wide = self.dtype.itemsize > 2 or "image_origin" in self.attributes
-        return self.dtype.kind in "iu" and is_wide
+        """Whether it is marked as labels, or holds integers that are wider than images."""
+        return self.holds_ids or (self.dtype.kind in "iu" and self.dtype.itemsize > 2)
+
+    def as_image(self) -> "Volume":
+        """Refuse what was read in a way that suits labels alone."""
+        if self.why_no_image:
+            raise UserError(self.why_no_image)
+        return self
 
     def as_integers(self) -> "Volume":
         """Read floats as labels. They must be whole, and too small to have been rounded."""
@@ -122,6 +134,11 @@ class Volume(Stored):
         return z, y, x
 
 
+def nearest_voxel(corner_nm: Iterable[float], size: VoxelSize) -> Vec3:
+    """In voxels from the origin. A half goes up, as a corner that was stated as a centre needs."""
+    return vec3(math.floor(nm / length + 0.501) for nm, length in zip(corner_nm, size, strict=True))
+
+
 def read_padded(volume: Volume, box: Box, bounds: Box) -> np.ndarray:
     """Read `box`, with 0 for the voxels outside `bounds`."""
     inside = box & bounds
@@ -162,7 +179,7 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
         stored = _open_stored(path, dataset, options.scale, cache_bytes)
         if stored.dtype.kind not in "biuf":
             raise UserError(f"{reference} holds {stored.dtype}; a volume holds integers or floats.")
-        stored = preparation.as_zyx(stored, options.channel, reference)
+        stored = as_zyx(stored, options.channel, reference)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise_if_passing(error)
         raise UserError(f"Cannot open {path}: {str(error).split(' [')[0]}") from None
@@ -171,6 +188,8 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
             f"{reference} declares {voxels:.0e} voxels, and a volume may have "
             f"{limits.VOLUME_VOXELS:.0e}. Is its header damaged?"
         )
+    if stored.absence:
+        raise UserError(stored.absence)
     if options.scale and not stored.levels:
         raise UserError(f"{reference}: that array has only one scale.")
     if options.bad:
@@ -196,6 +215,8 @@ def _open_stored(path: Path, dataset: str | None, scale: int | None, cache_bytes
     files = [path] if path.suffix.lower() == ".png" else []
     if path.is_dir():
         files = section_files(path)
+    if files and dataset is None and files[0].suffix.lower() in TIFF_SUFFIXES:
+        return open_tiff_sections(files, cache_bytes)
     if files and dataset is None:
         return open_sections(files, cache_bytes)
     if files or path.suffix.lower() in TIFF_SUFFIXES:

@@ -1,7 +1,5 @@
 """Zarr 2 and 3, OME-Zarr, N5 and Neuroglancer precomputed, all through TensorStore."""
 
-import itertools
-import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +8,11 @@ from typing import Any
 import numpy as np
 
 from ffnflow.errors import UserError
+from ffnflow.volumes.formats import chunk_files
+from ffnflow.volumes.formats.lookups import assignment_of, by_assignment
+from ffnflow.volumes.formats.metadata import attributes_of, driver_of, json_in, levels_of
+from ffnflow.volumes.formats.n5 import describe_n5, xml_of
+from ffnflow.volumes.formats.ome_zarr import ome_level_of
 from ffnflow.volumes.formats.stored import (
     MAIN_ARRAY,
     Stored,
@@ -17,18 +20,11 @@ from ffnflow.volumes.formats.stored import (
     choose,
     file_store,
     in_zyx_nm,
-    nanometres,
+    named_axes,
     pick_level,
+    place_by_centre,
 )
 from ffnflow.volumes.references import HEADERS
-
-_UNPACKERS = {
-    ".gz": "gunzip",
-    ".br": "brotli -dj",
-    ".zstd": "unzstd",
-    ".xz": "unxz",
-    ".bz2": "bunzip2",
-}
 
 
 def is_chunked(folder: Path) -> bool:
@@ -36,57 +32,49 @@ def is_chunked(folder: Path) -> bool:
 
 
 def open_chunked(path: Path, dataset: str | None, scale: int | None, cache_bytes: int) -> Stored:
-    folder = path / (dataset or _attributes(path).get(MAIN_ARRAY, ""))
+    folder = path / (dataset or attributes_of(path).get(MAIN_ARRAY, ""))
     if (folder / "info").is_file():
         return _open_precomputed(folder, scale, cache_bytes)
-    if not (_driver(folder) or _levels(folder)):
+    if not _is_volume(folder):
         folder = path / choose(path, dataset, [str(one.relative_to(path)) for one in _arrays(path)])
-    if levels := _levels(folder):
+    if "painteraData" in attributes_of(folder):
+        folder = folder / "data"
+    if levels := levels_of(folder):
         folder = pick_level(folder, levels, scale)
-    driver = _driver(folder)
-    array = _open({"driver": driver}, folder, cache_bytes)
-    axes, attributes = _of_n5(folder, array) if driver == "n5" else _of_zarr(folder, array)
-    stored = _stored(array, attributes, axes, len(levels))
-    if all(child.name in HEADERS for child in folder.iterdir()):
-        note = f"{folder} holds no chunks, so it is blank. Is the copy complete?"
-        return replace(stored, notes=(note,))
-    return stored
+    if attributes_of(folder).get("isLabelMultiset"):
+        raise UserError(
+            f"{folder} is a Paintera label multiset. Export it as plain labels, with "
+            "`paintera-convert to-scalar --consider-fragment-segment-assignment`."
+        )
+    array, absence = _open_array(folder, cache_bytes)
+    stored = replace(_described(folder, array), levels=len(levels), absence=absence)
+    return _with_proofreading(stored, folder)
 
 
-def _json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
-
-
-def _attributes(folder: Path) -> dict[str, Any]:
-    of_zarr3 = _json(folder / "zarr.json").get("attributes", {})
-    return _json(folder / "attributes.json") | _json(folder / ".zattrs") | of_zarr3
-
-
-def _driver(folder: Path) -> str | None:
-    """TensorStore's driver for the folder, or None unless it is an array."""
-    if (folder / ".zarray").is_file():
-        return "zarr"
-    if _json(folder / "zarr.json").get("node_type") == "array":
-        return "zarr3"
-    return "n5" if "dimensions" in _json(folder / "attributes.json") else None
-
-
-def _multiscale(folder: Path) -> dict[str, Any]:
-    attributes = _attributes(folder)
-    return attributes.get("ome", attributes).get("multiscales", [{}])[0]
-
-
-def _levels(folder: Path) -> list[Path]:
-    listed = [folder / level["path"] for level in _multiscale(folder).get("datasets", ())]
-    return listed or list(itertools.takewhile(_driver, (folder / f"s{n}" for n in range(99))))
+def _is_volume(folder: Path) -> bool:
+    return bool(driver_of(folder) or levels_of(folder) or "painteraData" in attributes_of(folder))
 
 
 def _arrays(folder: Path, depth: int = 6) -> list[Path]:
     """The arrays and pyramids below a folder. N5 does not mark groups, so all are searched."""
-    if _driver(folder) or _levels(folder):
+    if _is_volume(folder):
         return [folder]
     children = sorted(filter(Path.is_dir, folder.iterdir())) if depth else []
     return [array for child in children for array in _arrays(child, depth - 1)]
+
+
+def _open_array(folder: Path, cache_bytes: int) -> tuple[Any, str | None]:
+    """A Zarr or N5 array, and the refusal to give if it has no chunks."""
+    if not (driver := driver_of(folder)):
+        raise UserError(f"The array {folder} is missing, or its header is. Is the copy complete?")
+    spec: dict[str, Any] = {"driver": driver}
+    names = chunk_files.sample_files(folder)
+    if driver == "zarr" and (separator := chunk_files.separator_of_zarr2(folder, names)):
+        header = json_in(folder / ".zarray")
+        if separator != header.get("dimension_separator", "."):
+            corrected = header | {"dimension_separator": separator}
+            spec |= {"metadata": corrected, "assume_metadata": True, "open": True}
+    return _open(spec, folder, cache_bytes), chunk_files.absence_of_array(folder, driver, names)
 
 
 def _open(spec: dict[str, Any], folder: Path, cache_bytes: int) -> Any:
@@ -97,78 +85,69 @@ def _open(spec: dict[str, Any], folder: Path, cache_bytes: int) -> Any:
     return tensorstore.open(spec, read=True).result().translate_to[0]
 
 
-def _stored(array: Any, attributes: dict[str, Any], axes: str | None, levels: int) -> Stored:
+def _stored(array: Any, attributes: dict[str, Any], axes: str | None) -> Stored:
     dtype = array.dtype.numpy_dtype
-    return Stored(
-        array.shape, dtype, lambda at: array[at].read().result(), attributes, axes, levels
-    )
+    return Stored(array.shape, dtype, lambda at: array[at].read().result(), attributes, axes)
 
 
-def _of_zarr(folder: Path, array: Any) -> tuple[str | None, dict[str, Any]]:
-    attributes = _attributes(folder)
-    for group in folder.resolve().parents[:2]:
-        pyramid = _multiscale(group)
-        for level in pyramid.get("datasets", ()):
-            if (group / level["path"]).resolve() == folder.resolve():
-                axes, place = _of_ome(pyramid, level)
-                return axes, (attributes | place if place else in_zyx_nm(attributes, axes))
-    names = attributes.get("_ARRAY_DIMENSIONS") or attributes.get("axis_names")
-    axes = axis_letters(names or array.domain.labels)
-    return axes, in_zyx_nm(attributes, axes)
+def _described(folder: Path, array: Any) -> Stored:
+    """With the axes and place of the most exact convention that the array follows."""
+    own, is_n5, level = attributes_of(folder), driver_of(folder) == "n5", ome_level_of(folder)
+    axes, place = None, {}
+    if level and ("axes" in level.pyramid or not is_n5) and len(level.axes) == array.rank:
+        axes, place = level.letters, level.place()
+        if axes and is_n5 and axes.endswith("x"):
+            axes = axes[::-1]
+    transform = own.get("transform") or (level and level.entry.get("transform"))
+    if not place and isinstance(transform, dict) and "scale" in transform:
+        axes, place = _of_transform(transform, is_n5)
+    if place:
+        attributes = {key: own[key] for key in own.keys() - {"offset", "voxel_size"}} | place
+    elif is_n5:
+        axes, attributes = describe_n5(folder)
+    else:
+        axes = axes or named_axes(own) or axis_letters(array.domain.labels)
+        attributes = in_zyx_nm(own, axes)
+    xml = xml_of(folder)
+    stored = _stored(array, attributes, axes)
+    return replace(stored, holds_ids=bool(level and level.holds_ids), linked=(xml,) if xml else ())
 
 
-def _of_ome(pyramid: dict[str, Any], level: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
-    """A level's axes and place. Versions before 0.3 have five axes, and before 0.4 no units."""
-    given = pyramid.get("axes", "tczyx")
-    listed = [axis if isinstance(axis, dict) else {"name": axis} for axis in given]
-    axes = axis_letters(axis["name"] for axis in listed)
-    units = [axis.get("unit") for axis in listed]
-    size, offset = np.ones(len(listed)), np.zeros(len(listed))
-    for owner in (level, pyramid):
-        for step in owner.get("coordinateTransformations", ()):
-            size = size * step.get("scale", 1)
-            offset = offset * step.get("scale", 1) + step.get("translation", 0)
-    resolution = nanometres(size, units, axes) if axes else None
-    if not axes or not resolution:
-        return axes, {}
-    place = {"offset": nanometres(offset, units, axes)} if offset.any() else {}
-    return axes, {"resolution": resolution, **place}
+def _of_transform(transform: dict[str, Any], is_n5: bool) -> tuple[str | None, dict[str, Any]]:
+    """Read OpenOrganelle's. It places centres, and lists axes as NumPy does unless in order F."""
+    if not (listed := axis_letters(transform["axes"])):
+        return None, {}
+    size, centre = transform["scale"], transform.get("translate")
+    place = place_by_centre(size, centre, transform["units"], listed)
+    as_in_numpy = listed[::-1] if transform.get("order") == "F" else listed
+    return as_in_numpy[::-1] if is_n5 else as_in_numpy, place
 
 
-def _of_n5(folder: Path, array: Any) -> tuple[str | None, dict[str, Any]]:
-    """Axes and attributes. N5 lists x first, and a pyramid may size its first level alone."""
-    own, parent = _attributes(folder), _attributes(folder.resolve().parent)
-    attributes = {key: parent[key] for key in parent.keys() & {"offset", "units"}} | own
-    axes = axis_letters(own.get("axes")) or "xyzc"[: array.rank]
-    if own.get("isLabelMultiset"):
-        raise UserError(f"{folder} is a Paintera label multiset. Export it as plain labels.")
-    listed = {f"s{n}": factors for n, factors in enumerate(parent.get("scales", ()))}
-    level_factors = own.get("downsamplingFactors") or listed.get(folder.name, 1)
-    for stated in (parent, own):
-        if size := stated.get("pixelResolution") or stated.get("resolution"):
-            if isinstance(size, dict):
-                size, attributes["units"] = size["dimensions"], size["unit"]
-            is_of_first_level = stated is parent or "pixelResolution" in stated
-            factors = level_factors if is_of_first_level else 1
-            attributes["resolution"] = np.multiply(size, factors)
-    return axes, in_zyx_nm(attributes, axes)
+def _with_proofreading(fragments: Stored, folder: Path) -> Stored:
+    name = assignment_of(folder.absolute())
+    if not name or not Path(name).exists():
+        return fragments
+    path = Path(name) if folder.is_absolute() else Path(os.path.relpath(name))
+    table, absence = _open_array(path, 0)
+    if table.size and absence:
+        raise UserError(absence)
+    rows = table if driver_of(path) == "n5" else table.T
+    neurons = by_assignment(fragments, lambda: rows.read().result(), str(path))
+    return replace(neurons, linked=(*fragments.linked, path))
 
 
 def _open_precomputed(folder: Path, scale: int | None, cache_bytes: int) -> Stored:
-    levels = _json(folder / "info")["scales"]
-    level = pick_level(folder, levels, scale)
-    # TensorStore would take every chunk that it does not find for zeros.
-    chunks = folder / level["key"]
-    names = os.listdir(chunks) if chunks.is_dir() else []
-    suffixes = {os.path.splitext(name)[1] for name in names if name[0] != "."}
-    if not suffixes:
-        raise UserError(f"{chunks} holds no chunks. Is the copy complete?")
-    if suffix := min(suffixes & _UNPACKERS.keys(), default=None):
-        raise UserError(
-            f"Chunks in {chunks} are {suffix} files, as CloudVolume writes them to a disk. Unpack "
-            f"them with `{_UNPACKERS[suffix]}`, or write with compress=False."
-        )
+    info = json_in(folder / "info")
+    level = pick_level(folder, info["scales"], scale)
     spec = {"driver": "neuroglancer_precomputed", "scale_index": scale or 0}
     offset = np.multiply(level.get("voxel_offset", 0), level["resolution"])
     attributes = in_zyx_nm({"resolution": level["resolution"], "offset": offset}, "xyz")
-    return _stored(_open(spec, folder, cache_bytes), attributes, "xyzc", len(levels))
+    chunks = folder / level["key"]
+    if ".." in Path(level["key"]).parts:
+        raise UserError(f"{folder} keeps that scale in {chunks}. Name the volume that holds it.")
+    return replace(
+        _stored(_open(spec, folder, cache_bytes), attributes, "xyzc"),
+        levels=len(info["scales"]),
+        absence=chunk_files.absence_of_scale(chunks, level),
+        holds_ids=info.get("type") == "segmentation",
+    )

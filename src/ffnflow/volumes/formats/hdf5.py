@@ -4,18 +4,19 @@ import json
 import math
 import os
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import h5py
-import numpy as np
 
-from ffnflow.errors import UserError
+from ffnflow.volumes.formats.hdf5_sources import broken_link, dataset_at, sources_of
+from ffnflow.volumes.formats.lookups import assignment_of, by_assignment, by_transforms
 from ffnflow.volumes.formats.stored import (
     MAIN_ARRAY,
     Stored,
     axis_letters,
     choose,
     in_zyx_nm,
+    named_axes,
     nanometres,
 )
 
@@ -28,11 +29,11 @@ def open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> Stored:
     file = h5py.File(path, "r", rdcc_nbytes=cache_bytes, rdcc_nslots=10007, rdcc_w0=0)
     has_supervoxels = "stack" in file and "transforms" in file
     dataset = dataset or file.attrs.get(MAIN_ARRAY) or ("stack" if has_supervoxels else None)
-    if dataset is None or not isinstance(file.get(dataset), h5py.Dataset):
+    if dataset is None or not _may_be_array(file, dataset):
         names: list[str] = []
-        file.visit(names.append)
-        dataset = choose(path, dataset, [n for n in names if isinstance(file[n], h5py.Dataset)])
-    array = file[dataset]
+        file.visit_links(names.append)
+        dataset = choose(path, dataset, [name for name in names if _may_be_array(file, name)])
+    array = dataset_at(file, dataset)
     shared = {key: file.attrs[key] for key in ("resolution", "voxel_size") if key in file.attrs}
     axes = _axes(array)
     attributes = in_zyx_nm(shared | dict(array.attrs), axes)
@@ -42,40 +43,35 @@ def open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> Stored:
             attributes["resolution"] = nanometres(size, "um", "zyx"[-len(size) :])
     is_slow = math.prod(array.chunks or ()) > _LARGEST_QUICK_CHUNK
     stored = Stored(array.shape or (), array.dtype, array.__getitem__, attributes, axes)
-    stored = replace(stored, is_slow=is_slow, linked=_linked_files(array, path))
-    if has_supervoxels and dataset == "stack":
-        return _as_neurons(stored, file["transforms"][:], path)
-    return stored
+    sources = sources_of(array)
+    # The names stay relative if `path` is, so that they are the same in a copy of the project.
+    linked = {path.parent / os.path.relpath(one, path.parent) for one in sources.files} - {path}
+    stored = replace(stored, is_slow=is_slow, linked=tuple(sorted(linked)))
+    if not sources.hold_voxels and "partition_counts" not in attributes:  # ours may be empty
+        absence = f"{path}:{dataset} was created, but no voxel was written to it. Save it again."
+        stored = replace(stored, absence=absence)
+    return _with_ids_mapped(stored, file, dataset, path)
 
 
-def _linked_files(array: h5py.Dataset, path: Path) -> tuple[Path, ...]:
-    """The files behind an external link, a virtual dataset or external storage. Their names stay
-    relative if `path` is, so that they are the same in a copy of the project."""
-    home = Path(array.file.filename)
-    sources = array.virtual_sources() if array.is_virtual else []
-    files = {home, *(home.parent / one.file_name for one in sources if one.file_name != ".")}
-    files |= {Path(name) for name, *_ in array.external or ()}
-    named = {path.parent / os.path.relpath(file, path.parent) for file in files}
-    return tuple(sorted(named - {path}))
+def _may_be_array(file: h5py.File, name: str) -> bool:
+    """Whether it is a dataset, or a link that is broken."""
+    found = file.get(name)
+    return isinstance(found, h5py.Dataset) if found is not None else bool(broken_link(file, name))
 
 
 def _axes(array: h5py.Dataset) -> str | None:
     if "axistags" in array.attrs:
         return axis_letters(axis["key"] for axis in json.loads(array.attrs["axistags"])["axes"])
-    return axis_letters(axis.label for axis in array.dims) if array.shape else None
+    labels = [axis.label for axis in array.dims] if array.shape else []
+    return axis_letters(labels) or named_axes(array.attrs)
 
 
-def _as_neurons(stack: Stored, transforms: np.ndarray, path: Path) -> Stored:
-    supervoxels, neurons = transforms[np.argsort(transforms[:, 0])].T
-
-    def read(at: tuple[slice, ...]) -> np.ndarray:
-        ids = stack.read_slices(at)
-        rows = np.searchsorted(supervoxels, ids.astype(supervoxels.dtype))
-        rows = rows.clip(max=len(neurons) - 1)
-        missing = (supervoxels[rows] != ids) & (ids != 0)
-        if missing.any():
-            raise UserError(f"{path}: supervoxel {ids[missing][0]} is not in `transforms`.")
-        return np.where(ids != 0, neurons[rows], 0)
-
-    note = f"{path}: the supervoxels of `stack` are mapped to neurons by its `transforms`."
-    return replace(stack, dtype=neurons.dtype, read_slices=read, notes=(note,))
+def _with_ids_mapped(stored: Stored, file: h5py.File, dataset: str, path: Path) -> Stored:
+    if dataset == "stack" and "transforms" in file:
+        transforms = dataset_at(file, "transforms")
+        return by_transforms(stored, lambda: transforms[:], transforms.dtype, path)
+    name = assignment_of(PurePath(dataset))
+    if name and str(name) in file:
+        assignment = dataset_at(file, str(name))
+        return by_assignment(stored, lambda: assignment[:].T, f"{path}:{name}")
+    return stored

@@ -10,13 +10,15 @@ import numpy as np
 from ffnflow.errors import UserError, suggest
 
 MAIN_ARRAY = "main_array"  # an attribute of our own outputs: what their bare path stands for
+WRITTEN_BY = "written_by"  # an attribute of the volumes that we write
 
 Read = Callable[[tuple[slice, ...]], np.ndarray]
 
 _NANOMETRES = {
-    **dict.fromkeys(("å", "angstrom"), 0.1),
+    **dict.fromkeys(("pm", "picometer", "picometre"), 1e-3),
+    **dict.fromkeys(("å", "angstrom", "ångström"), 0.1),
     **dict.fromkeys(("nm", "nanometer", "nanometre"), 1.0),
-    **dict.fromkeys(("um", "µm", "μm", r"\u00b5m", "micron", "micrometer", "micrometre"), 1e3),
+    **dict.fromkeys(("um", "µm", "μm", "micron", "micrometer", "micrometre"), 1e3),
     **dict.fromkeys(("mm", "millimeter", "millimetre"), 1e6),
     **dict.fromkeys(("m", "meter", "metre"), 1e9),
 }
@@ -33,6 +35,10 @@ class Stored:
     is_slow: bool = False  # to read at random
     notes: tuple[str, ...] = ()  # for the user
     linked: tuple[Path, ...] = ()  # other files that hold its voxels
+    absence: str | None = None  # the refusal to give, if none of its voxels is stored
+    is_rgb: bool = False  # its channels are colours
+    holds_ids: bool = False  # as far as the file says
+    why_no_image: str | None = None  # the refusal to give where an image is needed
 
 
 class SeveralArrays(UserError):
@@ -68,6 +74,20 @@ def axis_letters(names: Iterable[str | None] | None) -> str | None:
     return letters if {"y", "x"} <= set(letters) else None
 
 
+def named_axes(attributes: Mapping[str, Any]) -> str | None:
+    """The axes by xarray's or funlib's attributes. funlib's default names are `c0^`, `d0`, …"""
+    listed = attributes.get("_ARRAY_DIMENSIONS", attributes.get("axis_names", ()))
+    names = np.ravel(listed).astype(str).tolist()
+    if letters := axis_letters(names):
+        return letters
+    types = attributes.get("types", ["channel" if "^" in name else "space" for name in names])
+    spatial = [i for i, kind in enumerate(types) if kind == "space"]
+    if len(spatial) not in (2, 3):
+        return None
+    letter_at = dict(zip(reversed(spatial), "xyz", strict=False))
+    return "".join(letter_at.get(i, "c") for i in range(len(types)))
+
+
 def nanometres(values: Iterable[float], units: Any, axes: str) -> list[float] | None:
     """Convert a value for each axis, or each spatial one, to z,y,x. None for an unknown unit."""
     values, spatial = list(values), [axis for axis in axes if axis in "zyx"]
@@ -84,14 +104,26 @@ def nanometres(values: Iterable[float], units: Any, axes: str) -> list[float] | 
     return [scaled[axis] for axis in "zyx" if axis in scaled]
 
 
+def place_by_centre(size: Any, centre: Any, units: Any, axes: str) -> dict[str, Any]:
+    """The attributes for a format that places the centre of the first voxel, or nothing (None)."""
+    place = {"resolution": nanometres(size, units, axes)}
+    if centre is not None:
+        place["offset"] = nanometres(np.subtract(centre, np.divide(size, 2)), units, axes)
+    return place if place["resolution"] else {}
+
+
 def in_zyx_nm(attributes: Mapping[str, Any], axes: str | None) -> dict[str, Any]:
     """Convert plain attributes, which follow the array's axes and are in `units` or else nm."""
     converted = dict(attributes)
     if axes or "units" in attributes:
+        stated = np.ravel(attributes.get("units", "nm"))
+        units = [unit or "nm" for unit in stated]
         for key in attributes.keys() & {"resolution", "voxel_size", "offset"}:
             values = np.ravel(attributes[key]).astype(float)
-            units = attributes.get("units", "nm")
             converted[key] = nanometres(values, units, axes or "zyx"[-len(values) :])
+        # What funlib writes if it was never told.
+        if not any(stated) and set(converted.get("voxel_size") or ()) == {1}:
+            converted["voxel_size"] = None
     return {key: value for key, value in converted.items() if value is not None}
 
 
