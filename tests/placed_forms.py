@@ -339,6 +339,14 @@ def n5_of_paintera(path, v):
     describe(path / "ids/data", multiScale=True, resolution=xyz(v.size), offset=xyz(v.corner))
 
 
+@form(types=("u8",))
+def n5_of_paintera_before_any_merge(path, v):
+    n5(path / "data", v)
+    (table := path / "fragment-segment-assignment").mkdir()
+    describe(table, dimensions=[0, 2], blockSize=[0, 1], dataType="uint64")
+    describe(path, painteraData={"type": "label"})
+
+
 @form(types=("u1", "u2", "u4", "u8", "f4"))
 def precomputed(path, v):
     write_precomputed(path, v.voxels, v.size, v.start, chunk_size=(16, 8, 4))
@@ -348,6 +356,15 @@ def precomputed(path, v):
 def precomputed_segmentation(path, v):
     options = {"encoding": "compressed_segmentation", "chunk_size": (16, 16, 16)}
     write_precomputed(path, v.voxels, v.size, v.start, **options)
+
+
+@form(types=("u1",))
+def precomputed_with_its_chunks_elsewhere(path, v):
+    precomputed(path.with_name("other"), v)
+    info = json.loads((path.with_name("other") / "info").read_text())
+    info["scales"][0]["key"] = f"../other/{info['scales'][0]['key']}"
+    path.mkdir()
+    (path / "info").write_text(json.dumps(info))
 
 
 def write_imagej(path, array, size, unit, **metadata):
@@ -369,6 +386,12 @@ def tiff_of_imagej(path, v):
 @form("size", types=("u1", "u2", "f4"))
 def tiff_of_imagej_in_angstroms(path, v):
     return write_imagej(path.with_suffix(".tif"), v.voxels, v.size * 10, r"\u00C5")
+
+
+@form("nothing", types=("u1", "u2"))
+def tiff_of_imagej_with_one_page_as_above_4_gb(path, v):
+    tifffile.imwrite(path.with_suffix(".tif"), v.voxels, imagej=True, truncate=True)
+    return path.with_suffix(".tif")
 
 
 def ome_sizes(v):

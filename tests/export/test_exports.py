@@ -17,7 +17,7 @@ from support import BIN, StopAfter, blobs, chromium, ffnflow, wait_for, write_vo
 
 from ffnflow.artifacts.groups import GRAPH, SEGMENTATION
 from ffnflow.errors import InterruptedRun, UserError
-from ffnflow.export import pyramids, webknossos
+from ffnflow.export import precomputed, webknossos
 from ffnflow.export.exporting import export
 from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
@@ -100,7 +100,7 @@ def test_a_stopped_export_of_an_image_goes_on(tmp_path, monkeypatch):
     means = image.reshape(3, 130, 2, 260, 2).mean((2, 4))
     np.testing.assert_allclose(coarse.read(coarse.box), means, atol=0.5)
     assert len(list((output / "0").iterdir())) == 6
-    monkeypatch.setattr(pyramids, "precomputed_level", None)
+    monkeypatch.setattr(precomputed, "create_level", None)
     run(source, output, format="precomputed")
 
 

@@ -94,6 +94,14 @@ def test_an_ome_tiff_with_fewer_sections_than_it_states(tmp_path):
         open_volume(str(path))
 
 
+def test_an_ome_tiff_whose_header_leaves_out_a_section(tmp_path):
+    path = written("ome_tiff", tmp_path)
+    header = tifffile.tiffcomment(path).replace('PlaneCount="6"', 'PlaneCount="5"')
+    tifffile.tiffcomment(path, header)
+    with pytest.raises(UserError, match="lacks some of the 6 sections"):
+        open_volume(str(path))
+
+
 def test_sources_of_hdf5_that_exist_but_lack_the_voxels(tmp_path):
     virtual = str(written("hdf5_virtual", tmp_path))
     for name, array, message in [("w", VOXELS[3], "no dataset 'v'"), ("v", VOXELS[3, 1:], "shape")]:

@@ -83,8 +83,8 @@ def test_we_read_ome_zarr_and_its_labels(tmp_path, version):
 
 @pytest.mark.parametrize(("kind", "value"), [("image", 7), ("labels", 7), ("labels", 0)])
 def test_cloudvolume_reads_an_export_with_blank_chunks_and_shards(tmp_path, kind, value):
-    array = np.zeros((3, 5, 330), np.uint8)
-    array[1, 2, 3] = value
+    array = np.zeros((66, 5, 330), np.uint8)
+    array[1, 2, 3] = array[65, 4, 130] = value
     output = exported(tmp_path, array, format="precomputed", kind=kind)
     for mip in (0, 1):
         theirs = CloudVolume(f"file://{output}", mip=mip, progress=False)[:, :, :][..., 0].T

@@ -17,7 +17,7 @@ from ffnflow.artifacts.parts import Step, Worker, work_through
 from ffnflow.artifacts.provenance import Provenance
 from ffnflow.artifacts.segmentations import read_merges
 from ffnflow.errors import UserError
-from ffnflow.export import meshes, pyramids, webknossos
+from ffnflow.export import meshes, precomputed, pyramids, webknossos
 from ffnflow.export.kinds import holds_labels, stored_type
 from ffnflow.geometry import Box, Tiles, VoxelSize, negate
 from ffnflow.log import log
@@ -131,7 +131,7 @@ def _write_pyramid(
     is_ome, folder, comm = settings.format == "ome-zarr", output.draft, machine.comm
     scales = list(pyramids.levels(source.volume.box if is_ome else source.box, source.voxel_size))
     ome_level = partial(pyramids.ome_level, offset_nm=source.offset_nm)
-    precomputed_level = partial(pyramids.precomputed_level, labels=source.is_labels)
+    precomputed_level = partial(precomputed.create_level, labels=source.is_labels)
     create = ome_level if is_ome else precomputed_level
 
     def create_all() -> list[Any]:
@@ -148,7 +148,10 @@ def _write_pyramid(
             voxels = pyramids.downsampled(arrays[number - 1], level.factors, box, source.is_labels)
         else:
             voxels = source.read(box.shift(negate(level.box.start)))
-        zarrs.write_zarr(arrays[number][box.slices], voxels, output.path)
+        if is_ome:
+            zarrs.write_zarr(arrays[number][box.slices], voxels, output.path)
+        else:
+            precomputed.write_shard(folder, number, level, box, voxels, source.is_labels)
 
     def mesh(index: int) -> None:
         block = blocks[0][index]
@@ -165,6 +168,6 @@ def _write_pyramid(
     if settings.meshes is not None:
         share_out("meshes", len(blocks[0]), mesh)
         comm.ask_chief(meshes.list_meshes, folder)
-        comm.ask_chief(pyramids.announce_meshes, folder, meshes.FOLDER)
+        comm.ask_chief(precomputed.announce_meshes, folder, meshes.FOLDER)
     if is_ome:
         comm.ask_chief(pyramids.describe_ome, folder, scales, source.offset_nm, source.is_labels)

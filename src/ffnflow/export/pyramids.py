@@ -1,6 +1,5 @@
-"""OME-Zarr 0.5 and Neuroglancer precomputed: the same scales, laid out in two ways."""
+"""The scales of an export, and their layout as OME-Zarr 0.5."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +10,7 @@ import numpy as np
 import tensorstore
 
 from ffnflow.artifacts import zarrs
-from ffnflow.artifacts.atomic import write_text
 from ffnflow.geometry import Box, Vec3, VoxelSize, vec3
-from ffnflow.volumes.formats.stored import file_store
 
 CHUNK, SHARD = 64, 256
 
@@ -59,47 +56,6 @@ def describe_ome(folder: Path, scales: Sequence[Level], offset_nm: VoxelSize, la
     pyramid = {"axes": axes, "datasets": datasets, "type": _method(labels)}
     ome = {"version": "0.5", "multiscales": [pyramid]}
     zarrs.mark_zarr_group(folder, {"ome": ome | ({"image-label": {}} if labels else {})})
-
-
-def precomputed_level(folder: Path, number: int, level: Level, dtype: str, labels: bool) -> Any:
-    """Create a level, and return a z,y,x view of it. Levels must be created in order."""
-    chunks = np.ceil(np.divide(level.box.shape, CHUNK))
-    # A chunk's number interleaves the bits of its place, so the lowest two of each axis are a box.
-    bits = np.ceil(np.log2(chunks)).astype(int)
-    in_shard = int(np.minimum(bits, 2).sum())
-    sharding = {
-        "@type": "neuroglancer_uint64_sharded_v1",
-        "hash": "identity",
-        "preshift_bits": in_shard,
-        "minishard_bits": 0,
-        "shard_bits": int(bits.sum()) - in_shard,
-        "minishard_index_encoding": "gzip",
-        "data_encoding": "gzip",
-    }
-    scale = {
-        "key": str(number),
-        "size": level.box.shape[::-1],
-        "voxel_offset": level.box.start[::-1],
-        "resolution": level.voxel_size[::-1],
-        "chunk_size": [CHUNK] * 3,
-        "encoding": "compressed_segmentation" if labels else "raw",
-        "sharding": sharding,
-    }
-    kind = {"type": "segmentation" if labels else "image", "data_type": dtype, "num_channels": 1}
-    spec = {
-        "driver": "neuroglancer_precomputed",
-        "kvstore": file_store(folder),
-        "multiscale_metadata": kind,
-        "scale_metadata": scale,
-        "store_data_equal_to_fill_value": True,  # other readers take a missing chunk for an error
-    }
-    with zarrs.writing_to(folder):
-        return tensorstore.open(spec, create=True, open=True).result()[..., 0].T
-
-
-def announce_meshes(folder: Path, name: str) -> None:
-    info = json.loads((folder / "info").read_bytes())
-    write_text(folder / "info", json.dumps(info | {"mesh": name}))
 
 
 def downsampled(finer: Any, factors: Vec3, box: Box, labels: bool) -> np.ndarray:

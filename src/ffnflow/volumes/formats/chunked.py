@@ -125,7 +125,7 @@ def _of_transform(transform: dict[str, Any], is_n5: bool) -> tuple[str | None, d
 
 def _with_proofreading(fragments: Stored, folder: Path) -> Stored:
     name = assignment_of(folder.absolute())
-    if not name or not Path(name).exists():
+    if not name or not _has_rows(Path(name)):
         return fragments
     path = Path(name) if folder.is_absolute() else Path(os.path.relpath(name))
     table, absence = _open_array(path, 0)
@@ -136,6 +136,11 @@ def _with_proofreading(fragments: Stored, folder: Path) -> Stored:
     return replace(neurons, linked=(*fragments.linked, path))
 
 
+def _has_rows(table: Path) -> bool:
+    """Paintera's may be absent, an empty folder, or an array of no size."""
+    return any(table.glob("*")) and 0 not in attributes_of(table).get("dimensions", ())
+
+
 def _open_precomputed(folder: Path, scale: int | None, cache_bytes: int) -> Stored:
     info = json_in(folder / "info")
     level = pick_level(folder, info["scales"], scale)
@@ -143,11 +148,11 @@ def _open_precomputed(folder: Path, scale: int | None, cache_bytes: int) -> Stor
     offset = np.multiply(level.get("voxel_offset", 0), level["resolution"])
     attributes = in_zyx_nm({"resolution": level["resolution"], "offset": offset}, "xyz")
     chunks = folder / level["key"]
-    if ".." in Path(level["key"]).parts:
-        raise UserError(f"{folder} keeps that scale in {chunks}. Name the volume that holds it.")
+    is_elsewhere = ".." in Path(level["key"]).parts
     return replace(
         _stored(_open(spec, folder, cache_bytes), attributes, "xyzc"),
         levels=len(info["scales"]),
         absence=chunk_files.absence_of_scale(chunks, level),
         holds_ids=info.get("type") == "segmentation",
+        linked=(Path(os.path.normpath(chunks)),) if is_elsewhere else (),
     )

@@ -30,9 +30,7 @@ def open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> Stored:
     has_supervoxels = "stack" in file and "transforms" in file
     dataset = dataset or file.attrs.get(MAIN_ARRAY) or ("stack" if has_supervoxels else None)
     if dataset is None or not _may_be_array(file, dataset):
-        names: list[str] = []
-        file.visit_links(names.append)
-        dataset = choose(path, dataset, [name for name in names if _may_be_array(file, name)])
+        dataset = choose(path, dataset, _arrays(file))
     array = dataset_at(file, dataset)
     shared = {key: file.attrs[key] for key in ("resolution", "voxel_size") if key in file.attrs}
     axes = _axes(array)
@@ -51,6 +49,14 @@ def open_hdf5(path: Path, dataset: str | None, cache_bytes: int) -> Stored:
         absence = f"{path}:{dataset} was created, but no voxel was written to it. Save it again."
         stored = replace(stored, absence=absence)
     return _with_ids_mapped(stored, file, dataset, path)
+
+
+def _arrays(file: h5py.File) -> list[str]:
+    """Also those in other files. A soft link is only a second name."""
+    names: list[str] = []
+    file.visit_links(names.append)
+    own = [name for name in names if not isinstance(file.get(name, getlink=True), h5py.SoftLink)]
+    return [name for name in own if _may_be_array(file, name)]
 
 
 def _may_be_array(file: h5py.File, name: str) -> bool:

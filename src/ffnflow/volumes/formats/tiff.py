@@ -31,11 +31,10 @@ def open_tiff(path: Path, cache_bytes: int) -> Stored:
             stack = _open_stack(file, path, cache_bytes)
             if header is None:
                 return replace(stack, attributes=_imagej_place(file))
+            _check_planes(file.series[0], header, path)
+            return _with_header(stack, header)
     except struct.error:
         raise UserError(f"{path} is cut short. Copy it again.") from None
-    if header.sections * math.prod(_plane_of(stack)) > math.prod(stack.shape):
-        raise UserError(f"{path} lacks some of the {header.sections} sections that it should have.")
-    return _with_header(stack, header)
 
 
 def open_tiff_sections(files: Sequence[Path], cache_bytes: int) -> Stored:
@@ -84,9 +83,14 @@ def _open_set(header: OmeHeader, cache_bytes: int) -> Stored:
     return _with_header(open_sections(files, cache_bytes), header)
 
 
-def _plane_of(stack: Stored) -> list[int]:
-    axes = stack.axes or "zzyx"
-    return [stack.shape[axes.index(axis)] for axis in "yx"]
+def _check_planes(series: Any, header: OmeHeader, path: Path) -> None:
+    """tifffile fills in zeros for the planes of an OME-TIFF that it does not find."""
+    plane = series.keyframe.imagelength * series.keyframe.imagewidth
+    if series.size < header.sections * plane or any(page is None for page in series.pages):
+        raise UserError(
+            f"{path} lacks some of the {header.sections} sections that its OME header states, or "
+            "the header places them in another file."
+        )
 
 
 def _check_length(file: Any, path: Path) -> None:
@@ -105,8 +109,7 @@ def _check_length(file: Any, path: Path) -> None:
     ends = np.add(last.dataoffsets, last.databytecounts)
     if ends.max(initial=0) > handle.size:
         raise UserError(f"{path} is cut short, in the middle of image {pages}.")
-    series = file.series[0] if stated else None
-    if stated and series and stated * series.keyframe.size > series.size:
+    if stated and stated * file.series[0].keyframe.size > file.series[0].size:
         raise refusal
 
 
@@ -158,9 +161,9 @@ def _axes(letters: str) -> str | None:
 def _imagej_place(file: Any) -> dict[str, Any]:
     """ImageJ omits a spacing of 1, and origins of 0. An origin is the pixel that lies at 0."""
     fiji = file.imagej_metadata or {}
-    if "unit" not in fiji:
-        return {}
     per_unit_xy = file.pages.first.resolution
+    if "unit" not in fiji or not all(per_unit_xy):
+        return {}
     lengths = [fiji.get("spacing", 1), *map(_pixel_size, per_unit_xy[::-1])]
     units = [_unescaped(fiji.get(f"{axis}unit", fiji["unit"])) for axis in "zyx"]
     if not (size := nanometres(lengths, units, "zyx")):
