@@ -264,6 +264,25 @@ def ome_zarr_2(path, v):
 
 
 @form()
+def zarr_of_webknossos(path, v):
+    """Its voxels cannot lie before the origin, so the volume is moved."""
+    v.start = abs(v.start) % 20
+    group, datasets = zarr.open_group(path / "layer"), []
+    for name, level in (("1", v.finer), ("2-2-1", v)):
+        padded = np.pad(level.voxels, [(before, 5) for before in level.start])
+        group.create_array(name, data=padded.T[None])
+        scale = {"type": "scale", "scale": [1, *xyz(level.size)]}
+        datasets.append({"path": name, "coordinateTransformations": [scale]})
+    axes = [{"name": "c", "type": "channel"}]
+    axes += [{"name": name, "type": "space", "unit": "nanometer"} for name in "xyz"]
+    group.attrs["ome"] = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
+    bounds = dict(zip(("depth", "height", "width"), v.finer.voxels.shape, strict=True))
+    layer = {"name": "layer", "boundingBox": {"topLeft": xyz(v.finer.start), **bounds}}
+    (path / "datasource-properties.json").write_text(json.dumps({"dataLayers": [layer]}))
+    return f"{path}/layer[scale=1]"
+
+
+@form()
 def n5(path, v):
     write_n5(path, v.voxels, resolution=xyz(v.size), offset=xyz(v.corner))
 

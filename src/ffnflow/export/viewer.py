@@ -13,6 +13,7 @@ from ffnflow.geometry import Box, VoxelSize, show
 from ffnflow.log import log
 from ffnflow.volumes.formats.metadata import driver_of, levels_of
 from ffnflow.volumes.formats.ome_zarr import ome_level_of
+from ffnflow.volumes.formats.webknossos import CUT_OFF
 from ffnflow.volumes.labelled import check_labels
 from ffnflow.volumes.preparation import sample_of
 from ffnflow.volumes.references import Options, location, split_options
@@ -137,13 +138,13 @@ def _source(volume: Volume, image: Volume, is_labels: bool, servers: ExitStack) 
 def _pyramid(volume: Volume) -> _Pyramid | None:
     """None unless Neuroglancer would find in the files the voxels and the size that we do."""
     path, options = location(volume.reference), split_options(volume.reference)[1]
-    if not volume.levels or options != Options() or volume.linked:
+    if not volume.levels or options != Options() or volume.notes:  # which tell of mapped ids
         return None
     stored = open_volume(volume.reference)
     stated, wanted = (one.attributes.get("resolution", ()) for one in (stored, volume))
     if stored.dtype != volume.dtype or not np.array_equal(stated, wanted):
         return None
-    if (path / "info").exists():
+    if (path / "info").exists() and not stored.linked:
         return _Pyramid("precomputed", list("xyz"), np.array(stored.offset_nm))
     levels = levels_of(path)
     level = ome_level_of(levels[0]) if levels and driver_of(levels[0]) != "n5" else None
@@ -152,7 +153,8 @@ def _pyramid(volume: Volume) -> _Pyramid | None:
         return None
     # Neuroglancer marks the name of a channel axis.
     names = [axis["name"] + ("'" if axis.get("type") == "channel" else "") for axis in level.axes]
-    return _Pyramid("zarr", names, np.array(place["offset"]))
+    corner = np.add(place["offset"], stored.attributes.get(CUT_OFF, 0))
+    return _Pyramid("zarr", names, corner)
 
 
 def _moving(axes: list[str], size: VoxelSize, by_nm: np.ndarray) -> Any:

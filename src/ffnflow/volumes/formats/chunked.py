@@ -24,6 +24,7 @@ from ffnflow.volumes.formats.stored import (
     pick_level,
     place_by_centre,
 )
+from ffnflow.volumes.formats.webknossos import cut_to_its_layer
 from ffnflow.volumes.references import HEADERS
 
 
@@ -48,7 +49,7 @@ def open_chunked(path: Path, dataset: str | None, scale: int | None, cache_bytes
         )
     array, absence = _open_array(folder, cache_bytes)
     stored = replace(_described(folder, array), levels=len(levels), absence=absence)
-    return _with_proofreading(stored, folder)
+    return _with_proofreading(cut_to_its_layer(stored, folder), folder)
 
 
 def _is_volume(folder: Path) -> bool:

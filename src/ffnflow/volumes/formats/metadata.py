@@ -5,11 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ffnflow.errors import UserError
+
 EXPORT_STAMP = ".ffnflow.json"  # beside the content of our exports
 
 
+class DamagedHeader(UserError):
+    pass
+
+
 def json_in(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else {}
+    except ValueError as error:
+        raise DamagedHeader(f"{file} is damaged: {error}.") from None
 
 
 def attributes_of(folder: Path) -> dict[str, Any]:

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from ffnflow.errors import UserError
-from ffnflow.volumes.formats.metadata import EXPORT_STAMP, multiscale_of, ome_attributes_of
+from ffnflow.volumes.formats.metadata import (
+    EXPORT_STAMP,
+    DamagedHeader,
+    attributes_of,
+    multiscale_of,
+    ome_attributes_of,
+)
 from ffnflow.volumes.formats.stored import axis_letters, place_by_centre
 
 
@@ -68,7 +74,12 @@ class OmeLevel:
 def ome_level_of(array: Path) -> OmeLevel | None:
     """None unless a group above the array lists it."""
     for group in (*array.absolute().parents[:2], *array.resolve().parents[:2]):
-        pyramid = multiscale_of(group)
+        try:
+            pyramid = multiscale_of(group)
+        except DamagedHeader:
+            if "resolution" in attributes_of(array):  # as ours do, which can then be rescued
+                return None
+            raise
         for entry in pyramid.get("datasets", ()):
             if (group / entry["path"]).resolve() == array.resolve():
                 if "coordinateSystems" in pyramid:
