@@ -200,7 +200,7 @@ def test_the_workflow_and_what_a_new_threshold_reruns(project, model, neurites, 
 
 def test_a_dry_run_of_a_hundred_thousand_blocks_has_only_the_jobs_asked_for(project):
     with h5py.File(project.folder / "huge.h5", "w") as file:
-        file.create_dataset("raw", (12800, 12800, 10240), "u1", chunks=(64, 64, 64))
+        file.create_dataset("raw", (12800, 12800, 10240), "u1", chunks=(64, 64, 64))[0, 0, 0] = 1
     project.config["volumes"].append({"name": "huge", "role": "predict", "image": "huge.h5"})
     said = project.set(segmentation={"runs": "tiny", "jobs": 5}).dry_run()
     assert said.count("rule segment_blocks:") == 5 and said.count("rule stitch_blocks:") == 1

@@ -10,7 +10,7 @@ from ffnflow.errors import UserError
 
 def declared(folder, shape):
     with h5py.File(folder / "huge.h5", "w") as file:
-        file.create_dataset("raw", shape, "u1", chunks=(64, 64, 64))
+        file.create_dataset("raw", shape, "u1", chunks=(64, 64, 64))[0, 0, 0] = 1
     return folder / "huge.h5"
 
 

@@ -94,7 +94,8 @@ def test_the_default_network_is_the_standard_one_with_sizes_to_suit_the_voxels(
     project, voxel_size, fov, deltas
 ):
     with h5py.File(path := project.folder / "v.h5", "w") as file:
-        file.create_dataset("v", (70, 70, 70), "u1").attrs["resolution"] = voxel_size
+        file.create_dataset("v", (70, 70, 70), "u1")[0, 0, 0] = 1
+        file["v"].attrs["resolution"] = voxel_size
     row = {"name": "a", "role": "train", "image": str(path), "labels": str(path)}
     model = (
         project.set(volumes=[row]).set_run(model={}).plan().job("train_model", "tiny").job.run.model

@@ -53,7 +53,7 @@ class LabelledVolume:
 
     def _open(self, cache_bytes: int) -> None:
         source = self.source
-        self._image = open_volume(source.image, cache_bytes)
+        self._image = open_volume(source.image, cache_bytes).as_image()
         self._labels = self._image.blank()  # with skeletons alone, or no truth at all
         if source.labels:
             self._labels = check_labels(open_volume(source.labels, cache_bytes))
