@@ -1,7 +1,9 @@
 """Turns a stored array into a z,y,x volume, and applies the options of its reference."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from ffnflow.volumes.formats.sections import by_section
 from ffnflow.volumes.formats.stored import Stored
 
 EQUALISED = "equalised"  # an attribute
+UNKNOWN_ID = 2**64 - 1  # one of those that CREMI and Paintera reserve
 
 _CLAHE_WINDOW, _CLAHE_CLIP = 128, 0.01
 
@@ -74,6 +77,79 @@ def with_sections_replaced(stored: Stored, bad: tuple[int, ...], reference: str)
         return np.concatenate([stored.read_slices((slice(z, z + 1), *at[1:])) for z in sections])
 
     return replace(stored, read_slices=read, is_slow=True)
+
+
+def as_integers(stored: Stored, reference: str) -> Stored:
+    """Read floats as labels. They must be whole, and too small to have been rounded."""
+    exact = 2 ** (np.finfo(stored.dtype).nmant + 1)
+
+    def read(at: tuple[slice, ...]) -> np.ndarray:
+        values = stored.read_slices(at)
+        wrong = (values != values.round()) | (abs(values) >= exact)
+        if wrong.any():
+            raise UserError(
+                f"{reference} holds the {stored.dtype} {values[wrong][0]:g}, but labels "
+                "must be integers. Check that image and labels are not swapped, or save the "
+                "labels as uint64."
+            )
+        return values.astype(np.int64)
+
+    return replace(stored, dtype=np.dtype(np.int64), read_slices=read)
+
+
+def flipped(stored: Stored, letters: str) -> Stored:
+    """Reverse the named axes. The volume keeps its place."""
+    axes = tuple("zyx".index(letter) for letter in letters)
+
+    def mirror(box: Box) -> Box:
+        start, stop = list(box.start), list(box.stop)
+        for axis in axes:
+            start[axis] = stored.shape[axis] - box.stop[axis]
+            stop[axis] = stored.shape[axis] - box.start[axis]
+        return Box(vec3(start), vec3(stop))
+
+    def read(at: tuple[slice, ...]) -> np.ndarray:
+        voxels = stored.read_slices(mirror(Box.of_slices(at)).slices)
+        return np.flip(voxels, axes).copy()
+
+    return replace(stored, read_slices=read, attributes=_with_boxes_moved(stored, mirror))
+
+
+def shifted(stored: Stored, sections: int, reference: str) -> Stored:
+    """Labels whose section z is the stored section z − `sections`, or else unknown."""
+    count = stored.shape[0]
+    if abs(sections) >= count:
+        raise UserError(
+            f"{reference} has {count} sections, so that shift leaves none. "
+            f"Choose one from {1 - count} to {count - 1}."
+        )
+    labels = as_integers(stored, reference) if stored.dtype.kind == "f" else stored
+    whole = Box.of_shape(stored.shape)
+
+    def read(at: tuple[slice, ...]) -> np.ndarray:
+        source = Box.of_slices(at).shift((-sections, 0, 0))
+        ids, inside = np.full(source.shape, UNKNOWN_ID, np.uint64), source & whole
+        if inside.voxels:
+            ids[inside.slices_in(source)] = labels.read_slices(inside.slices)
+        return ids
+
+    attributes = _with_boxes_moved(stored, lambda box: box.shift((sections, 0, 0)) & whole)
+    return replace(stored, dtype=np.dtype(np.uint64), read_slices=read, attributes=attributes)
+
+
+def stated_boxes(rows_xyz: Any) -> list[Box]:
+    """Decode an attribute `bounding_boxes…` of the original tools: a start and a size each."""
+    pairs = np.reshape(rows_xyz, (-1, 2, 3))
+    return [Box.of_shape(size[::-1]).shift(vec3(start[::-1])) for start, size in pairs]
+
+
+def _with_boxes_moved(stored: Stored, move: Callable[[Box], Box]) -> dict[str, Any]:
+    attributes = dict(stored.attributes)
+    for key, rows_xyz in stored.attributes.items():
+        if key.startswith("bounding_boxes"):
+            boxes = map(move, stated_boxes(rows_xyz))
+            attributes[key] = [(box.start[::-1], box.shape[::-1]) for box in boxes]
+    return attributes
 
 
 def equalised(stored: Stored, cache_bytes: int) -> Stored:

@@ -2,11 +2,19 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-_OPTION = re.compile(r" *\[ *(\d+|scale *= *\d+|equali[sz]e|bad *=[\d ,]+) *\]$")
-OPTIONS = "[2], [scale=1], [equalise] and [bad=17 40]"
+_FORMS = (
+    r"\d+",
+    r"scale *= *\d+",
+    r"equali[sz]e",
+    r"bad *=[\d ,]+",
+    r"flip *= *[zyx]+",
+    r"shift *= *[-+]?\d+",
+)
+_OPTION = re.compile(rf" *\[ *({'|'.join(_FORMS)}) *\]$")
+OPTIONS = "[2], [scale=1], [equalise], [bad=17 40], [flip=z] and [shift=-1]"
 HEADERS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json", "info")
 
 
@@ -16,17 +24,33 @@ class Options:
     scale: int | None = None
     equalise: bool = False
     bad: tuple[int, ...] = ()  # sections
+    flip: str = ""  # the axes to reverse
+    shift: int = 0  # sections
 
 
 def split_options(reference: str) -> tuple[str, Options]:
-    found: dict[str, tuple[int, ...]] = {}
+    options = Options()
     while match := _OPTION.search(reference):
-        key = re.sub("[^a-z]", "", match[1])
-        found[key] = (*found.get(key, ()), *map(int, re.findall(r"\d+", match[1])))
+        options = _with_option(options, match[1])
         reference = reference[: match.start()]
-    channel, scale = found.get("", [None])[0], found.get("scale", [None])[0]
-    equalise = "equalise" in found or "equalize" in found
-    return reference, Options(channel, scale, equalise, found.get("bad", ()))
+    return reference, options
+
+
+def _with_option(options: Options, text: str) -> Options:
+    """Add an option that stands before `options`. Of two channels or scales, the later counts."""
+    key, _, value = (part.strip() for part in text.partition("="))
+    if key == "scale":
+        return replace(options, scale=int(value)) if options.scale is None else options
+    if key == "bad":
+        return replace(options, bad=(*options.bad, *map(int, re.findall(r"\d+", value))))
+    if key == "flip":
+        axes = set(options.flip) ^ set(value)  # a second flip undoes the first
+        return replace(options, flip="".join(axis for axis in "zyx" if axis in axes))
+    if key == "shift":
+        return replace(options, shift=options.shift + int(value))
+    if key in ("equalise", "equalize"):
+        return replace(options, equalise=True)
+    return replace(options, channel=int(key)) if options.channel is None else options
 
 
 def split_reference(reference: str) -> tuple[Path, str | None]:

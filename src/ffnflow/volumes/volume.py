@@ -65,32 +65,15 @@ class Volume(Stored):
 
     def as_integers(self) -> "Volume":
         """Read floats as labels. They must be whole, and too small to have been rounded."""
-        exact = 2 ** (np.finfo(self.dtype).nmant + 1)
-
-        def read(at: tuple[slice, ...]) -> np.ndarray:
-            values = self.read_slices(at)
-            wrong = (values != values.round()) | (abs(values) >= exact)
-            if wrong.any():
-                raise UserError(
-                    f"{self.reference} holds the {self.dtype} {values[wrong][0]:g}, but labels "
-                    "must be integers. Check that image and labels are not swapped, or save the "
-                    "labels as uint64."
-                )
-            return values
-
-        labels = replace(self, dtype=np.dtype(np.int64), read_slices=read)
+        integers = preparation.as_integers(self, self.reference)
+        labels = replace(self, dtype=integers.dtype, read_slices=integers.read_slices)
         labels.read(Box.of_slices(preparation.sample_of(self.shape)))
         return labels
 
     def bounding_boxes(self) -> list[Box]:
         """The labelled regions that the original tools note in attributes, or else everything."""
-        stated_xyz = [
-            row
-            for key, rows in self.attributes.items()
-            if key.startswith("bounding_boxes")
-            for row in np.reshape(rows, (-1, 2, 3))
-        ]
-        boxes = [Box.of_shape(size[::-1]).shift(vec3(start[::-1])) for start, size in stated_xyz]
+        stated = [rows for key, rows in self.attributes.items() if key.startswith("bounding_boxes")]
+        boxes = [box for rows in stated for box in preparation.stated_boxes(rows)]
         return boxes or [self.box]
 
     def read(self, box: Box) -> np.ndarray:
@@ -194,6 +177,10 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
         stored = preparation.with_sections_replaced(stored, options.bad, reference)
     if options.equalise:
         stored = preparation.equalised(stored, cache_bytes)
+    if options.flip:
+        stored = preparation.flipped(stored, options.flip)
+    if options.shift:
+        stored = preparation.shifted(stored, options.shift, reference)
     native = np.dtype("u1") if stored.dtype.kind == "b" else stored.dtype.newbyteorder("=")
     stored = replace(stored, shape=vec3(stored.shape), dtype=native, axes="zyx")
     return Volume(reference=reference, **vars(stored))
