@@ -115,7 +115,9 @@ def test_ignored_and_excluded_voxels_get_no_centres(project, tmp_path, avoid):
         key: f"{path}:{name}"
         for key, name in [("image", "raw"), ("labels", "labels"), ("exclude", "exclude")]
     }
-    project.set(volumes=[{"name": "a", "role": "train", "ignore_ids": [2], **row}])
+    project.set(
+        volumes=[{"name": "a", "role": "train", "ignore_ids": [2], "voxel_size": 10, **row}]
+    )
     project.set(partitions={"radius": [1, 2, 3], "min_size": 0, "avoid_exclude": avoid})
     usable = np.zeros(labels.shape, bool)
     usable[1:-1, 2:-2, 10:-3] = True

@@ -123,17 +123,6 @@ def test_runs_of_equal_geometry_share_their_coordinates(project):
     )
 
 
-def test_overlapping_roles_and_unknown_voxel_sizes_are_warned_of(project, neurites):
-    assert project.plan().warnings == []
-    [warning] = project.set(volumes__1__box="25:,:,:").plan().warnings
-    assert "overlap in 25:30,0:36,0:40" in warning
-    bare = write_volume(project.folder / "bare.h5", None, v=h5py.File(neurites)["raw"])
-    [warning] = (
-        project.set(volumes__1__image=str(bare), volumes__1__labels=str(bare)).plan().warnings
-    )
-    assert "No voxel size is known for b" in warning
-
-
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda path: path.name)
 def test_shipped_configs_are_valid(path):
     assert parse_config(read_yaml(path)).runs

@@ -99,14 +99,6 @@ def test_placed_labels_line_up_and_the_image_around_them_is_context(tmp_path, st
     assert known.sum() == 3 * 5 * 6
 
 
-def test_an_offset_between_voxels_is_named(tmp_path):
-    path = write_volume(tmp_path / "v.h5", (40, 4, 4), raw=VOXELS, labels=VOXELS[1:])
-    with h5py.File(path, "r+") as file:
-        file["labels"].attrs["offset"] = (20, 0, 0)
-    with pytest.raises(UserError, match="no whole number of 40×4×4 nm voxels"):
-        LabelledVolume(source(path))
-
-
 @pytest.mark.parametrize("scale", [(1, 1, 1), (1, 2, 2), (2, 3, 4)])
 def test_exclude_may_be_coarser(tmp_path, scale):
     coarse = np.random.default_rng(0).integers(

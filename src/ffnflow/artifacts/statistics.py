@@ -37,6 +37,9 @@ class VolumeStatistics(Document):
     foreground_digest: str | None = None
     surroundings_digest: str | None = None  # of image that lies too far out to be measured
     labelled_voxels: int
+    voxels_on_blank: int = 0  # that have a label, but count as unknown because the image is blank
+    sole_id: int | None = None  # if all labelled voxels have one id
+    most_profiles: int = 0  # of that id, in a section of a block
     equalised: bool = False
 
     def seen_by(self, model: Normalisation | None, membrane: bool) -> "VolumeStatistics":
@@ -48,27 +51,59 @@ class VolumeStatistics(Document):
         return self.model_copy(update={"channels": [image, *others] if membrane else [image]})
 
     def open(self, volumes_open: int = 1) -> NormalisedVolume:
-        return NormalisedVolume(self.source, self.channels, volumes_open)
+        volume = NormalisedVolume(self.source, self.channels, volumes_open)
+        volume.checks_for_blank_image = self.voxels_on_blank > 0
+        return volume
+
+
+class _SoleId:
+    """Follows whether all labels have one id, and how many profiles it then has."""
+
+    def __init__(self) -> None:
+        self._ids: set[int] = set()
+        self.most_profiles = 0
+
+    @property
+    def value(self) -> int | None:
+        return min(self._ids) if len(self._ids) == 1 else None
+
+    def add(self, section: np.ndarray, is_labelled: np.ndarray) -> None:
+        if len(self._ids) > 1 or not is_labelled.any():
+            return
+        from scipy import ndimage  # dry runs are spared the import
+
+        ids = section[is_labelled]
+        self._ids |= {int(ids.min()), int(ids.max())}
+        self.most_profiles = max(self.most_profiles, ndimage.label(is_labelled, np.ones((3, 3)))[1])
 
 
 def measure(source: VolumeSource) -> VolumeStatistics:
     """Digests take fixed types, so that they follow the values and not how those are stored."""
     volume = LabelledVolume(source)
     digest, foreground, labelled = hashlib.sha256(), hashlib.sha256(), 0
+    on_blank, sole_id = 0, _SoleId()
     for box in volume.label_box.blocks(BLOCK):
         labels = volume.labels(box)
         all_known = volume.known(box, labels)
+        if (is_on_blank := all_known & volume.on_blank_image(box, labels)).any():
+            on_blank += int(np.count_nonzero(is_on_blank))
+            all_known &= ~is_on_blank
         if source.weights:
             digest.update(volume.weights(box, all_known).astype("<f4").tobytes())
         if source.foreground:
             foreground.update(np.packbits(volume.foreground(box)).tobytes())
         for ids, known in zip(labels, all_known, strict=True):
-            labelled += int(np.count_nonzero(known & (ids != 0)))
+            is_labelled = known & (ids != 0)
+            labelled += int(np.count_nonzero(is_labelled))
+            sole_id.add(ids, is_labelled)
             digest.update(ids.astype("<u8").tobytes() + np.packbits(known).tobytes())
     of_labels = {
         "labels_digest": digest.hexdigest(),
         "foreground_digest": foreground.hexdigest() if source.foreground else None,
         "labelled_voxels": labelled,
+        "voxels_on_blank": on_blank,
+        "sole_id": sole_id.value,
+        "most_profiles": sole_id.most_profiles,
     }
     if not volume.label_box.grow(_CONTEXT).covers(volume.image_box):
         of_labels["surroundings_digest"] = image_digest(volume, len(_channels(source)))
@@ -88,31 +123,6 @@ def image_digest(volume: LabelledVolume, channels: int) -> str:
                 digest.update(section.astype("<f4").tobytes())
         digest.update(np.packbits(volume.excluded(box)).tobytes())
     return digest.hexdigest()
-
-
-def blank_sections(volume: LabelledVolume) -> list[int]:
-    """Those of one grey value that have labels, by the image's numbers."""
-    whole = volume.label_box
-    lowest, highest = np.full(whole.shape[0], np.inf), np.full(whole.shape[0], -np.inf)
-    for box in whole.blocks(BLOCK):
-        image, at = volume.image(box), box.slices_in(whole)[0]
-        lowest[at] = np.minimum(lowest[at], image.min(axis=(1, 2)))
-        highest[at] = np.maximum(highest[at], image.max(axis=(1, 2)))
-    sections = list(whole.blocks((1, *whole.shape[1:])))
-    return [
-        box.start[0] + volume.offset[0]
-        for box in map(sections.__getitem__, np.flatnonzero(lowest == highest))
-        if ((labels := volume.labels(box)) * volume.known(box, labels)).any()
-    ]
-
-
-def warning_about_sections(volume: LabelledVolume) -> str | None:
-    if not (blank := " ".join(map(str, blank_sections(volume)))):
-        return None
-    return (
-        f"Volume {volume.source.name!r} has labels in the blank sections {blank}. Add "
-        f"[bad={blank}] to its image to replace them with their neighbours."
-    )
 
 
 def of_image(volume: LabelledVolume, sampled: bool = False) -> VolumeStatistics:

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 
 from ffnflow import layout
+from ffnflow.artifacts.label_checks import check_measured_labels, note_on_blank_image
 from ffnflow.artifacts.partitions import BLOCK, NEVER
-from ffnflow.artifacts.statistics import measure, warning_about_sections
+from ffnflow.artifacts.statistics import measure
 from ffnflow.errors import UserError, noting
 from ffnflow.geometry import Box, Vec3, show
 from ffnflow.planning.plan import Plan
@@ -25,10 +26,11 @@ from ffnflow.settings.config import parse_config
 from ffnflow.settings.jobs import PartitionJob
 from ffnflow.settings.site import load_site
 from ffnflow.settings.tables import read_rows
-from ffnflow.settings.volumes import VolumeRow
+from ffnflow.settings.volumes import LabelChecks, VolumeRow
 from ffnflow.settings.yaml_files import read_yaml
 from ffnflow.volumes.headers import Header, read_header
-from ffnflow.volumes.labelled import LabelledVolume, has_id
+from ffnflow.volumes.ids import has_id
+from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.references import without_equalising
 
 
@@ -98,8 +100,10 @@ def _scan(
     changes = {"image": without_equalising(header.given.image), **unwritten}
     volume, columns = LabelledVolume(header.given.source().model_copy(update=changes)), {}
     with noting(problems):
-        columns["labelled"] = f"{measure(volume.source).labelled_voxels:,}"
-    warnings += filter(None, [warning_about_sections(volume)])
+        statistics = measure(volume.source)
+        columns["labelled"] = f"{statistics.labelled_voxels:,}"
+        warnings += filter(None, [note_on_blank_image(statistics)])
+        check_measured_labels(statistics, _label_checks(header, plan))
     if not (plan and header.row.labels):
         return columns
     sizes = functools.cache(lambda: object_sizes(volume.labels, volume.label_box))
@@ -114,6 +118,13 @@ def _scan(
                     count = _object_centres(volume, job, margin, sizes())
                 columns[f"centres of {name}"] = f"{count:,}"
     return columns
+
+
+def _label_checks(header: Header, plan: Plan | None) -> LabelChecks:
+    """Without a run that uses the volume, only what holds for every run is checked."""
+    if plan and header.row.name in plan.label_checks:
+        return plan.label_checks[header.row.name]
+    return LabelChecks(image=header.given.image, labels=header.given.labels, may_be_empty=True)
 
 
 def _object_centres(

@@ -32,11 +32,17 @@ def volume_jobs(header: Header) -> Iterator[PlannedJob]:
         yield PlannedJob(jobs.ExampleJob(label=example))
     if header.staged:
         arrays = [header.arrays[key] for key in header.staged]
+        # The box is in the image's voxels, which are not those of an array that lies elsewhere.
+        image_corner = header.arrays["image"].offset_nm
+        lies_elsewhere = any(
+            one.shape == header.image_shape and one.offset_nm not in (None, image_corner)
+            for one in arrays
+        )
         staging = jobs.StagingJob(
             label=row.name,
             inputs=[file for array in arrays for file in array.files],
             references=header.staged,
-            box=row.box,
+            box=":,:,:" if lies_elsewhere else row.box,
             image_shape=header.image_shape,
         )
         # A slab of sections and its copies, and the floats of CLAHE for one section.

@@ -48,5 +48,11 @@ def near_mask(classes: np.ndarray, radius: Vec3) -> np.ndarray:
 
 def warn_of_absent_classes(counts: Sequence[np.ndarray]) -> None:
     """Each item counts the voxels of each class in a part of the training data."""
-    if absent := np.flatnonzero(np.sum(counts, axis=0) == 0).tolist():
+    voxels = np.sum(counts, axis=0)
+    if not voxels[1:].any():
+        raise UserError(
+            "The training labels hold no class above 0, so there is nothing to learn. Check the "
+            "labels' dataset and the box."
+        )
+    if absent := np.flatnonzero(voxels == 0).tolist():
         warn(f"the classes {absent} never occur in training, and cannot be learnt.")

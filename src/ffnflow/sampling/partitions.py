@@ -16,6 +16,7 @@ from ffnflow.artifacts.partitions import BLOCK, NEVER
 from ffnflow.geometry import Box, Vec3, negate
 from ffnflow.log import warn
 from ffnflow.settings.stages import Sphere
+from ffnflow.volumes.ids import is_reserved, without_reserved
 
 Reader = Callable[[Box], np.ndarray]
 
@@ -23,7 +24,7 @@ Reader = Callable[[Box], np.ndarray]
 def object_sizes(labels: Reader, region: Box, block: Vec3 = BLOCK) -> Counter[int]:
     sizes: Counter[int] = Counter()
     for box in region.blocks(block):
-        runs, numbers, ids = _runs_of(labels(box))
+        runs, numbers, ids = _runs_of(without_reserved(labels(box)))
         counts = np.bincount(numbers, runs[:, 3] - runs[:, 2], len(ids)).astype(int)
         sizes.update(dict(zip(ids, counts.tolist(), strict=True)))
     del sizes[0]
@@ -72,8 +73,10 @@ class Partitioner:
             _classify_object(runs[ends[number - 1] : ends[number]], radius, class_of_count, classes)
 
         list(pool.map(classify, [n for n, label in enumerate(ids) if label in self.objects]))
+        inner = labels[box.slices_in(context)]
+        classes[is_reserved(inner)] = NEVER
         if self.forbidden:
-            classes[self.forbidden(box, labels[box.slices_in(context)])] = NEVER
+            classes[self.forbidden(box, inner)] = NEVER
         for sphere in self.spheres:
             reach = 2 * int(sphere.radius) + 1
             near = Box.around(sphere.center, (reach, reach, reach)) & box

@@ -106,6 +106,19 @@ class VolumeSource(Settings):
         return {key: reference for key, reference in given.items() if reference}
 
 
+class LabelChecks(Settings):
+    """What the runs expect of a volume's labels. The plan works it out; it is no config key."""
+
+    image: str  # as the user gave it: a staged copy holds only the box
+    labels: str | None
+    are_objects: bool = False  # to some run, rather than classes
+    score_segments: bool = False  # with no traced skeletons to help
+    may_be_empty: bool = False  # a mask run also learns from a volume of background, among others
+    lookalikes: tuple[
+        VolumeSource, ...
+    ] = ()  # of other roles, whose files may be copies of its own
+
+
 class VolumeRow(VolumeSource):
     role: Role
     """`validation` chooses the checkpoint; `test` is scored once. `predict` has no truth: mask

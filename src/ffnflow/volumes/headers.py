@@ -1,17 +1,17 @@
 """What the volumes' headers say, and the problems that they reveal."""
 
-import itertools
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
+
+import numpy as np
 
 from ffnflow import layout
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
-from ffnflow.settings.volumes import Role, VolumeRow, VolumeSource
+from ffnflow.settings.volumes import VolumeRow, VolumeSource
 from ffnflow.volumes.labelled import LabelledVolume
+from ffnflow.volumes.pairing import SLACK
 from ffnflow.volumes.references import split_options, split_reference
 from ffnflow.volumes.volume import Volume, open_volume
 
@@ -35,6 +35,11 @@ class Header:
         return {key: array.reference for key, array in sorted(self.arrays.items()) if array.is_slow}
 
     @property
+    def labelled_box(self) -> Box:
+        """`label_box` in the image's voxels."""
+        return self.label_box.shift(self.offset)
+
+    @property
     def is_equalised(self) -> bool:
         is_stored_so = "image" in self.arrays and self.arrays["image"].is_equalised
         return split_options(self.given.image)[1].equalise or is_stored_so
@@ -51,7 +56,9 @@ class Header:
 
     def truth(self) -> VolumeSource:
         """For jobs that read labels alone. With those placed, not even the voxel size matters."""
-        unused = ("voxel_size", "mean", "stddev", "membrane", "weights", "foreground")
+        unused = ["mean", "stddev", "membrane", "weights", "foreground"]
+        if not ("exclude" in self.arrays and self.arrays["exclude"].offset_nm):
+            unused.append("voxel_size")
         source = self.row.source(*unused)
         # Only the image's header is read, so these jobs need not wait for its staging.
         placed = {"offset": self.offset, "box": str(self.image_box.shift(self.offset))}
@@ -85,6 +92,7 @@ def read_header(row: VolumeRow, predicted: Collection[str] = ()) -> Header:
     given = row.with_references({key: array.reference for key, array in arrays.items()})
     unread = [*predicted, "labels", "offset"] if row.role == "predict" else predicted
     volume = LabelledVolume(given.model_copy(update=dict.fromkeys(unread)))
+    _check_not_in_corner(volume)
     if row.skeletons:
         volume.skeletons(row.skeletons)  # to refuse a wrong unit now
     slow = sorted(key for key, array in arrays.items() if array.is_slow)
@@ -95,45 +103,48 @@ def read_header(row: VolumeRow, predicted: Collection[str] = ()) -> Header:
     )
 
 
-def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
-    if unknown := [header.row.name for header in headers if header.voxel_size is None]:
-        yield (
-            f"No voxel size is known for {', '.join(unknown)}, so voxels are taken to be cubic. "
-            "If they are not, give `voxel_size: [z, y, x]` in nm."
+def _check_not_in_corner(volume: LabelledVolume) -> None:
+    """Many writers state an offset of 0 for want of a better one."""
+    source, image = volume.source, volume.image_volume
+    if volume.labels_shape != image.shape and not source.offset and not any(volume.offset):
+        raise UserError(
+            f"Volume {source.name!r}: the labels {source.labels} ({show(volume.labels_shape)}) are "
+            f"smaller than the image ({show(image.shape)}), and their header puts them in its "
+            "corner. If that is meant, give `offset: 0`. If not, give their place in voxels."
         )
-    sizes = sorted({header.voxel_size for header in headers if header.voxel_size})
-    if sizes and not all(map(lambda a, b: math.isclose(a, b, rel_tol=0.1), sizes[0], sizes[-1])):
-        yield f"The volumes' voxel sizes differ: {', '.join(map(show, sizes))} nm."
+
+
+def warnings_about(headers: Sequence[Header]) -> Iterator[str]:
+    unsized = [one.row.name for one in headers if not one.voxel_size and one.row.role != "train"]
+    if unsized:
+        yield (
+            f"No voxel size is known for {', '.join(unsized)}, so the model's own is assumed. If "
+            "it is another, give `voxel_size: [z, y, x]` in nm."
+        )
+    sizes = sorted(
+        {one.voxel_size for one in headers if one.voxel_size and one.row.role == "train"}
+    )
+    if sizes and (np.max(sizes, axis=0) > 1.1 * np.min(sizes, axis=0)).any():
+        yield f"The training volumes' voxel sizes differ: {', '.join(map(show, sizes))} nm."
     for header in headers:
-        labels = header.arrays.get("labels")
-        is_placed = header.row.offset or any(header.offset)
-        if labels and labels.shape != header.image_shape and not is_placed:
+        if stated := _offset_between_voxels(header):
             yield (
-                f"The labels of {header.row.name!r} ({show(labels.shape)}) are placed in the "
-                f"corner of its image ({show(header.image_shape)}). If that is meant, give "
-                "`offset: 0`."
+                f"The labels of {header.row.name!r} start {stated} voxels into its image, and are "
+                f"placed at the nearest voxel, {list(header.offset)}."
             )
-    yield from _overlaps(headers)
 
 
-def _overlaps(headers: Sequence[Header]) -> Iterator[str]:
-    by_role = [[one for one in headers if one.row.role == role] for role in get_args(Role)]
-    arrays = {
-        header.row.name: {key: split_reference(to) for key, to in header.given.references.items()}
-        for header in headers
-    }
-    for roles in itertools.combinations(by_role, 2):
-        for a, b in itertools.product(*roles):
-            key = "labels" if a.row.labels and b.row.labels else "image"
-            if arrays[a.row.name][key] != arrays[b.row.name][key]:
-                continue
-            theirs = b.label_box.shift(a.offset if key == "labels" else b.offset)
-            if (shared := a.label_box.shift(a.offset) & theirs).voxels:
-                yield (
-                    f"The {a.row.role} volume {a.row.name!r} and the {b.row.role} volume "
-                    f"{b.row.name!r} overlap in {shared}, so the scores will look better than "
-                    "they are."
-                )
+def _offset_between_voxels(header: Header) -> list[float] | None:
+    """Unless it is whole, or off by the half that tells a corner from a centre."""
+    image, labels = header.arrays.get("image"), header.arrays.get("labels")
+    if not (image and labels and labels.offset_nm and header.voxel_size):
+        return None
+    if header.row.offset or not any(header.offset):
+        return None
+    size = image.voxel_size or header.voxel_size
+    voxels = np.subtract(labels.offset_nm, image.offset_nm or 0) / size
+    is_on_half_grid = np.allclose(voxels, (2 * voxels).round() / 2, rtol=0, atol=SLACK)
+    return None if is_on_half_grid else voxels.round(2).tolist()
 
 
 def example_name(reference: str) -> str | None:

@@ -1,30 +1,27 @@
 """An image with its labels and exclusions, placed in one frame: the label file's own voxels."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
-from ffnflow.settings.volumes import SkeletonSource, VolumeSource
+from ffnflow.geometry import Box, Vec3, negate, show
+from ffnflow.settings.volumes import Exclusion, SkeletonSource, VolumeSource
+from ffnflow.volumes import blank
+from ffnflow.volumes.exclusion import ExcludedVoxels, place_exclusion
+from ffnflow.volumes.ids import has_id as has_id
+from ffnflow.volumes.ids import is_reserved
+from ffnflow.volumes.pairing import moved_into, start_in
 from ffnflow.volumes.skeletons import Frame, Skeletons, read_skeletons
 from ffnflow.volumes.volume import (
     DEFAULT_CACHE_BYTES,
     Volume,
     open_volume,
-    read_indexed,
     read_mirrored,
     read_padded,
 )
 
 _PLACE_LABELS = "To place the labels inside the image, give `offset: [z, y, x]` in voxels."
-
-
-def has_id(labels: np.ndarray, ids: Iterable[int]) -> np.ndarray:
-    """Like np.isin, which would compare ids of mixed sign or size as floats."""
-    limits = np.iinfo(labels.dtype)
-    possible = [i for i in ids if limits.min <= i <= limits.max]
-    return np.isin(labels, np.array(possible, labels.dtype))
 
 
 def check_labels(labels: Volume) -> Volume:
@@ -46,6 +43,8 @@ class LabelledVolume:
 
     def __init__(self, source: VolumeSource, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self.source = source
+        # Whether `known` reads the image too. That is slow, and a measured volume may not need it.
+        self.checks_for_blank_image = False
         try:
             self._open(cache_bytes // len(source.references))
         except UserError as error:
@@ -63,7 +62,7 @@ class LabelledVolume:
             raise UserError(
                 f"at offset {list(self.offset)}, the labels {source.labels} "
                 f"({show(self._labels.shape)}) stick out of the image {source.image} "
-                f"({show(self._image.shape)}). The offset is z,y,x in the image's voxels."
+                f"({show(self._image.shape)}). Give `offset: [z, y, x]` in the image's voxels."
             )
         box = checked_box(source, self._image)
         self.image_box = box.shift(negate(self.offset))
@@ -72,89 +71,79 @@ class LabelledVolume:
             labelled = self._labels.box.shift(self.offset)
             raise UserError(f"the box {source.box!r} misses the labels, which lie at {labelled}.")
 
-        def open_beside(reference: str) -> Volume:
-            volume, covered = open_volume(reference, cache_bytes).in_frame_of(self._image)
-            if not covered.covers(box):
-                raise UserError(f"{reference} was predicted for {covered}, not for all of {box}.")
-            return volume
-
-        def open_like_labels(key: str) -> Volume | None:
-            given = getattr(source, key)
-            volume = open_volume(given, cache_bytes) if given else None
-            if volume and volume.shape != self._labels.shape:
-                raise UserError(
-                    f"{key} {given} is {show(volume.shape)}; it must be "
-                    f"{show(self._labels.shape)}, like the labels {source.labels}."
-                )
-            return volume
-
-        self._weights, self._foreground = map(open_like_labels, ("weights", "foreground"))
+        self._weights = self._open_beside_labels("weights", cache_bytes)
+        self._foreground = self._open_beside_labels("foreground", cache_bytes)
         self._channels = [self._image]
         if source.membrane:
-            membrane = open_beside(source.membrane.path)
-            self._channels.append(membrane)
-            if membrane.shape != self._image.shape:
-                raise UserError(
-                    f"the membrane map {membrane.reference} is {show(membrane.shape)}; it must "
-                    f"be {show(self._image.shape)}, like the image."
-                )
-        self._exclude = open_beside(source.exclude.path) if source.exclude else None
-        if self._exclude:
-            self._exclude_shift, self._exclude_scale = self._place_exclude(self._exclude)
+            membrane = open_volume(source.membrane.path, cache_bytes)
+            self._channels.append(self._paired("membrane", membrane, self._image, box))
+        self._exclude = self._open_exclude(source.exclude, cache_bytes) if source.exclude else None
 
     @property
     def image_volume(self) -> Volume:
         """The image, in its own frame."""
         return self._image
 
+    @property
+    def labels_shape(self) -> Vec3:
+        """Of the whole label file."""
+        return self._labels.shape
+
     def _stated_offset(self) -> Vec3:
         image, labels = self._image, self._labels
-        ours, theirs = image.voxel_size, labels.voxel_size
-        if ours and theirs and not np.allclose(ours, theirs, rtol=1e-3):
+        try:
+            start = start_in(labels, image, self.voxel_size)
+        except UserError as error:
+            raise UserError(f"{error} {_PLACE_LABELS}") from None
+        if start is None:
+            swapped = sorted(labels.shape) == sorted(image.shape)
             raise UserError(
-                f"the voxels of {image.reference} measure {show(ours)} nm, and those of "
-                f"{labels.reference} {show(theirs)} nm. Use one scale, or if an attribute is "
-                "wrong, give `offset: [0, 0, 0]` to align them voxel by voxel."
+                f"the image {image.reference} is {show(image.shape)}, but the labels "
+                f"{labels.reference} are {show(labels.shape)}. "
+                + ("The axes look swapped: save both as z,y,x." if swapped else _PLACE_LABELS)
             )
-        if labels.offset_nm is None or (image.offset_nm is None and labels.shape == image.shape):
-            if labels.shape != image.shape:
-                swapped = sorted(labels.shape) == sorted(image.shape)
-                raise UserError(
-                    f"the image {image.reference} is {show(image.shape)}, but the labels "
-                    f"{labels.reference} are {show(labels.shape)}. "
-                    + ("The axes look swapped: save both as z,y,x." if swapped else _PLACE_LABELS)
-                )
-            return 0, 0, 0
-        offset_nm = np.subtract(labels.offset_nm, image.offset_nm or 0)
-        if offset_nm.any() and self.voxel_size is None:
-            raise UserError(f"{labels.reference} has an offset in nm; give `voxel_size` too.")
-        size: VoxelSize = image.voxel_size or self.voxel_size or (1, 1, 1)
-        voxels = offset_nm / size
-        if not np.allclose(voxels, voxels.round(), rtol=0, atol=1e-3):
-            raise UserError(
-                f"the offset of {labels.reference}, {offset_nm.tolist()} nm, is no whole number "
-                f"of {show(size)} nm voxels. {_PLACE_LABELS}"
-            )
-        return vec3(voxels.round())
+        return start
 
-    def _place_exclude(self, exclude: Volume) -> tuple[Vec3, Vec3]:
-        """The shift and scale with which position p has the exclude voxel (p + shift) // scale."""
-        stated = None
-        if exclude.voxel_size and self._image.voxel_size and exclude.shape != self._image.shape:
-            stated = np.divide(exclude.voxel_size, self._image.voxel_size)
-        fits = []
-        for covered, shift in ((self._image, self.offset), (self._labels, (0, 0, 0))):
-            ratio = np.divide(covered.shape, exclude.shape) if stated is None else stated
-            scale = np.maximum(ratio.round(), 1)
-            if (abs(covered.shape / scale - exclude.shape) < 1).all():  # rounded up or down
-                fits.append((shift, vec3(scale)))
-        if not fits:
+    def _placed_labels(self) -> Volume:
+        """The labels. If they state no offset, they get the one that follows from the image's."""
+        labels, size = self._labels, self._image.voxel_size or self.voxel_size
+        if labels.offset_nm or not (self._image.offset_nm and size):
+            return labels
+        corner_nm = np.multiply(self.offset, size) + self._image.offset_nm
+        return replace(labels, attributes={**labels.attributes, "offset": corner_nm})
+
+    def _open_beside_labels(self, key: str, cache_bytes: int) -> Volume | None:
+        if not (reference := getattr(self.source, key)):
+            return None
+        volume = open_volume(reference, cache_bytes)
+        return self._paired(key, volume, self._placed_labels(), self.label_box)
+
+    def _paired(self, key: str, volume: Volume, frame: Volume, needed: Box) -> Volume:
+        """`volume` in the voxels of `frame`."""
+        start = start_in(volume, frame, self.voxel_size)
+        if start is None:
             raise UserError(
-                f"exclude {exclude.reference} is {show(exclude.shape)}. It must cover the image "
-                f"({show(self._image.shape)}) or the labels ({show(self._labels.shape)}), at "
-                "their scale or at a whole multiple of their voxel size."
+                f"{key} {volume.reference} is {show(volume.shape)}; it must be "
+                f"{show(frame.shape)}, like {frame.reference}, or state its `offset` in nm."
             )
-        return min(fits, key=lambda fit: np.prod(fit[1]))
+        if not (covered := volume.box.shift(start)).covers(needed):
+            raise UserError(
+                f"{key} {volume.reference} lies at {covered} of {frame.reference}, and does not "
+                f"cover all of {needed}. Choose a smaller `box`, or correct its `offset` attribute."
+            )
+        return moved_into(volume, frame, start)
+
+    def _open_exclude(self, given: Exclusion, cache_bytes: int) -> ExcludedVoxels:
+        volume, labels = open_volume(given.path, cache_bytes), self._placed_labels()
+        start, scale = place_exclusion(volume, self._image, labels, self.offset, self.voxel_size)
+        exclude = ExcludedVoxels(volume, given.ids, start, scale)
+        if not exclude.covers(needed := self.label_box.shift(self.offset)):
+            covered = Box.of_shape(np.multiply(volume.shape, scale)).shift(start)
+            raise UserError(
+                f"exclude {given.path} lies at {covered} of the image, and does not cover all of "
+                f"{needed}. Choose a smaller `box`, or correct its `offset` attribute."
+            )
+        return exclude
 
     def skeletons(self, source: SkeletonSource) -> Skeletons:
         """Read skeletons, in voxels from the corner of `label_box`."""
@@ -187,26 +176,30 @@ class LabelledVolume:
         return read_padded(self._labels, box, self.label_box)
 
     def excluded(self, box: Box) -> np.ndarray:
-        exclude, ids = self._exclude, self.source.exclude.ids if self.source.exclude else ()
-        if exclude is None:
+        if self._exclude is None:
             return np.zeros(box.shape, bool)
+        return self._exclude.read(box.shift(self.offset))
 
-        def read(coarse: Box) -> np.ndarray:
-            return np.isin(exclude.read(coarse), ids) if ids else exclude.read(coarse) != 0
-
-        fine = box.shift(self._exclude_shift)
-        places = map(np.arange, fine.start, fine.stop)
-        axes = zip(places, self._exclude_scale, exclude.shape, strict=True)
-        return read_indexed(read, [np.clip(at // scale, 0, size - 1) for at, scale, size in axes])
+    def on_blank_image(self, box: Box, labels: np.ndarray) -> np.ndarray:
+        """Where the labels already read for this box claim an object, but the image is blank."""
+        found, inside = np.zeros(box.shape, bool), box & self.label_box
+        if inside.voxels:
+            context = inside.grow((0, blank.SIDE - 1, blank.SIDE - 1)) & self.image_box
+            is_blank = blank.find_blank(self.image(context))
+            found[inside.slices_in(box)] = is_blank[inside.slices_in(context)]
+        return found & (labels != 0)
 
     def known(self, box: Box, labels: np.ndarray) -> np.ndarray:
         """Where the truth counts, given the labels already read for this box."""
         known = np.zeros(box.shape, bool)
         known[(box & self.label_box).slices_in(box)] = True
+        known &= ~is_reserved(labels)
         if self.source.ignore_ids:
             known &= ~has_id(labels, self.source.ignore_ids)
         if self._exclude:
             known &= ~self.excluded(box)
+        if self.checks_for_blank_image:
+            known &= ~self.on_blank_image(box, labels)
         return known
 
     def weights(self, box: Box, known: np.ndarray) -> np.ndarray:
