@@ -1,4 +1,5 @@
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from ffnflow.metrics import objects
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
 from ffnflow.metrics.skeletons import count_edges, skeleton_scores, skeletonise
 from ffnflow.settings.volumes import SkeletonSource
-from ffnflow.volumes.skeletons import Frame, Skeletons, read_skeletons
+from ffnflow.volumes.nml import MOST_BYTES
+from ffnflow.volumes.skeletons import Frame, Skeletons, is_skeleton_path, read_skeletons
 
 SIZE = (40, 4, 5)
 FRAME = Frame(Box.of_shape((10, 30, 50)), SIZE, None)
@@ -22,6 +24,7 @@ TWO = Skeletons(
     np.array(VOXELS, float),
     np.array([1] * 5 + [2] * 3),
     np.array([(i, parent - 1) for i, parent in enumerate(PARENTS) if parent > 0]),
+    np.zeros(8),
 )
 PERFECT = (200**2 + 160**2) / 360
 
@@ -36,12 +39,16 @@ def swc(scale=SIZE, shift=0):
     return "\n".join(["# traced", *lines, ""])
 
 
-def nml(scale='<scale x="5" y="4" z="40"/>'):
+SCALE, KNOSSOS = '<scale x="5" y="4" z="40"/>', '<createdin version="5.1"/>'
+
+
+def nml(scale=SCALE, first=0):
     things = ""
     for owner in (1, 2):
         nodes = np.flatnonzero(TWO.owners == owner)
         points = "".join(
-            '<node id="{}" z="{}" y="{}" x="{}"/>'.format(i, *VOXELS[i]) for i in nodes
+            '<node id="{}" z="{}" y="{}" x="{}"/>'.format(i, *np.add(VOXELS[i], first))
+            for i in nodes
         )
         edges = "".join(f'<edge source="{i - 1}" target="{i}"/>' for i in nodes[1:])
         things += f'<thing id="{owner}"><nodes>{points}</nodes><edges>{edges}</edges></thing>'
@@ -84,14 +91,70 @@ def test_run_length_equals_values_worked_out_by_hand(segments, run_length, edges
         ("a.nml", nml(""), None),
         ("a.nml", nml('<scale x="0.005" y="0.004" z="0.04" unit="micrometer"/>'), None),
         ("a.nml", nml('<scale x="1" y="1" z="1"/>'), "voxel"),
+        ("a.nml", nml(SCALE + KNOSSOS, first=1), None),
+        ("a.nml", nml(KNOSSOS, first=1), None),
+        ("a.nml", nml(SCALE + KNOSSOS + "<nodes_0_based/>"), None),
+        ("a.nml", nml(SCALE + KNOSSOS + '<node_position_numbering index_origin="0"/>'), None),
+        ("annotation.xml", nml(SCALE + KNOSSOS, first=1), None),
+        ("a.nml", nml('<scale x="4.998" y="3.998" z="39.98"/>'), None),
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_each_form_and_unit_gives_the_same_skeletons(tmp_path, name, text, unit):
     found = read(tmp_path, name, text, unit)
     assert found.voxels.tolist() == TWO.voxels.tolist()
     assert found.owners.tolist() == TWO.owners.tolist()
     assert np.sort(found.edges).tolist() == np.sort(TWO.edges).tolist()
+
+
+def zipped(path, **members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return SkeletonSource(path=str(path))
+
+
+@pytest.mark.parametrize(("name", "member"), [("a.k.zip", "annotation.xml"), ("a.zip", "a.nml")])
+def test_an_archive_is_read_as_it_is(tmp_path, name, member):
+    source = zipped(tmp_path / name, **{member: nml(SCALE + KNOSSOS, 1), "mergelist.txt": ""})
+    assert is_skeleton_path(tmp_path / name)
+    assert read_skeletons(source, FRAME, FRAME.box).voxels.tolist() == TWO.voxels.tolist()
+
+
+def test_archives_without_skeletons_or_too_large_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(UserError, match=r"holds 0 files named annotation\.xml"):
+        read_skeletons(zipped(tmp_path / "a.k.zip", other=""), FRAME, FRAME.box)
+    with (tmp_path / "a.nml").open("wb") as file:
+        file.truncate(MOST_BYTES + 1)
+    with pytest.raises(UserError, match="the limit is"):
+        read_skeletons(SkeletonSource(path=str(tmp_path / "a.nml")), FRAME, FRAME.box)
+    monkeypatch.setattr("ffnflow.volumes.nml.MOST_BYTES", 100)
+    with pytest.raises(UserError, match="the limit is 100"):
+        read_skeletons(zipped(tmp_path / "a.k.zip", **{"annotation.xml": nml()}), FRAME, FRAME.box)
+
+
+def test_a_folder_of_sections_with_other_xml_holds_no_skeletons(tmp_path):
+    (tmp_path / "metadata.xml").touch()
+    assert not is_skeleton_path(tmp_path)
+
+
+def test_node_ids_of_18_digits_stay_apart(tmp_path):
+    first = 720575940600000000
+    text = f"{first} 0 1 2 3 1 -1\n{first + 1} 0 9 2 3 1 {first}"
+    assert read(tmp_path, "a.swc", text, "voxel").edges.tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.swc", swc().replace(" 1 -1", " 50 -1")),
+        ("a.nml", nml().replace("<node ", '<node radius="50" ')),
+        ("a.nml", nml(SCALE + KNOSSOS, 1).replace("<node ", '<node radius="10" ')),
+    ],
+    ids=["swc", "webknossos", "knossos"],
+)
+def test_radii_are_in_voxels_along_x(tmp_path, name, text):
+    assert read(tmp_path, name, text).radii.max() == pytest.approx(10)
 
 
 def test_in_a_folder_each_swc_file_is_one_neuron(tmp_path):
@@ -123,9 +186,11 @@ def test_nanometres_count_from_the_images_offset_and_a_box_cuts(tmp_path):
         ("a.swc", "# nothing", None, "no two linked nodes"),
         ("a.nml", nml()[:-9], None, "not valid NML"),
         ("a.nml", nml().replace(' y="20"', ""), None, "without 'y'"),
-        ("a.zip", "", None, "Unzip"),
+        ("a.zip", "", None, "Cannot unzip"),
+        ("a.txt", "", None, "is no .swc, .nml, .k.zip"),
+        ("a.nml", nml('<scale x="0" y="4" z="40"/>'), None, "must be positive"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_refusals_name_the_cause(tmp_path, name, text, unit, message):
     with pytest.raises(UserError, match=message):
@@ -134,7 +199,8 @@ def test_refusals_name_the_cause(tmp_path, name, text, unit, message):
 
 def test_the_command_scores_a_segmentation_by_skeletons(tmp_path):
     segments = np.zeros(FRAME.box.shape, np.uint64)
-    segments[:, :10, :15], segments[:, :10, 15:], segments[:, 10:] = 2**63 + 1, 2**63 + 2, 9
+    segments[:3, :10, :15], segments[:3, :10, 15:] = 2**63 + 1, 2**63 + 2
+    segments[3:, 10:, :15] = 9
     path = write_volume(tmp_path / "s.h5", SIZE, labels=segments)
     (tmp_path / "a.nml").write_text(nml())
     scores = json.loads(ffnflow("score", tmp_path / "a.nml", path, "--json"))

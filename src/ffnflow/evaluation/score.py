@@ -1,18 +1,25 @@
 """`ffnflow score`: compares a segmentation with labels or skeletons, block by block."""
 
+import itertools
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
+import fastremap
 import numpy as np
 
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Vec3, negate, show, vec3
+from ffnflow.geometry import Box, Vec3, add, negate, show, vec3
 from ffnflow.log import warn
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
+from ffnflow.metrics.reach import FarSegments, Reach
 from ffnflow.metrics.skeletons import count_edges, skeleton_scores
 from ffnflow.segmentation.filling import NearestSegment
 from ffnflow.settings.volumes import SkeletonSource
+from ffnflow.volumes.ids import without_reserved
 from ffnflow.volumes.labelled import check_labels
+from ffnflow.volumes.pairing import start_in
 from ffnflow.volumes.skeletons import Frame, read_skeletons
 from ffnflow.volumes.volume import Volume, open_volume
 
@@ -25,7 +32,7 @@ _KEYS = ("voi_split", "voi_merge", "adapted_rand_error", "coverage")
 def score(
     truth_path: str, path: str, unsegmented: Unsegmented, block: Vec3 = _BLOCK
 ) -> dict[str, float]:
-    truth, segmentation = (check_labels(open_volume(one)) for one in (truth_path, path))
+    truth, segmentation = _open_ids(truth_path), _open_ids(path)
     shift = _place(segmentation, truth)
     region = truth.box & segmentation.box.shift(shift)
     if region != truth.box:
@@ -38,7 +45,12 @@ def score(
     nearest = NearestSegment(read, segmentation.box.shift(shift), block, size)
     plain = Overlaps.total(Overlaps.of(truth.read(box), read(box)) for box in region.blocks(block))
     if not len(plain.voxels):
-        raise UserError(f"{truth_path} holds only 0 in {region}, so there is nothing to score.")
+        raise UserError(f"{truth_path} has no label in {region}, so there is nothing to score.")
+    if plain.truth.min() == plain.truth.max():
+        raise UserError(
+            f"The only label of {truth_path} in {region} is {plain.truth[0]}, so one segment for "
+            "everything would score perfectly. Give labels of several objects, or skeletons."
+        )
 
     def filled() -> Iterator[Overlaps]:
         yield plain.segmented()
@@ -58,7 +70,7 @@ def score(
 
 
 def score_skeletons(source: SkeletonSource, path: str, block: Vec3 = _BLOCK) -> dict[str, float]:
-    segmentation = check_labels(open_volume(path))
+    segmentation = _open_ids(path)
     size, attributes = segmentation.voxel_size, segmentation.attributes
     # One of our own segmentations may cover only a box of the image that was traced.
     origin = vec3(attributes.get("image_origin", (0, 0, 0)))
@@ -72,32 +84,53 @@ def score_skeletons(source: SkeletonSource, path: str, block: Vec3 = _BLOCK) -> 
         box = Box.of_shape(block).shift(vec3(corner)) & segmentation.box
         segments[nodes] = segmentation.read(box)[tuple((voxels[nodes] - corner).T)]
     if not size:
-        warn(f"{path} states no voxel size, so lengths are in voxels.")
-    return skeleton_scores(count_edges(skeletons, segments, size or (1, 1, 1)))
+        warn(f"{path} states no voxel size, so a voxel counts as 1 nm.")
+        size = 1, 1, 1
+    reach = Reach(skeletons, segmentation.shape, size)
+    far = _far_segments(segmentation, reach, segments, corners, block)
+    return skeleton_scores(count_edges(skeletons, segments, size, far))
+
+
+def _far_segments(
+    segmentation: Volume, reach: Reach, at_nodes: np.ndarray, corners: np.ndarray, block: Vec3
+) -> set[int]:
+    """Follow the segments outwards from the blocks at `corners`, which hold the nodes.
+
+    So the time follows the traced neurons, and not the volume.
+    """
+    far, waiting = FarSegments(reach, at_nodes), deque(map(vec3, corners))
+    seen, steps = set(waiting), list(itertools.product(*((-n, 0, n) for n in block)))
+    while waiting:
+        box = Box.of_shape(block).shift(waiting.popleft()) & segmentation.box
+        segments, lattice = segmentation.read(box), reach.lattice_in(box)
+        far.add(lattice, segments[tuple((lattice - box.start).T)])
+        if any(map(far.is_in_doubt, fastremap.unique(segments).tolist())):
+            neighbours = (add(box.start, vec3(step)) for step in steps)
+            new = [one for one in neighbours if one in segmentation.box and one not in seen]
+            seen.update(new)
+            waiting.extend(new)
+    return far.found
+
+
+def _open_ids(reference: str) -> Volume:
+    """Unknown voxels read as 0: in the truth they do not count, and otherwise have no segment."""
+    labels = check_labels(open_volume(reference))
+    return replace(labels, read_slices=lambda at: without_reserved(labels.read(Box.of_slices(at))))
 
 
 def _place(segmentation: Volume, truth: Volume) -> Vec3:
     """Where the segmentation starts, in the truth's voxels."""
-    ours, theirs = segmentation.voxel_size, truth.voxel_size
-    has_same_shape = segmentation.shape == truth.shape
-    if ours and theirs and not has_same_shape and not np.allclose(ours, theirs, rtol=1e-3):
+    shift = start_in(segmentation, truth, None)
+    if shift is None:
         raise UserError(
-            f"The voxels of {segmentation.reference} measure {show(ours)} nm, and those of "
-            f"{truth.reference} {show(theirs)} nm. Score at one scale."
+            f"{truth.reference} is {show(truth.shape)} and {segmentation.reference} is "
+            f"{show(segmentation.shape)}. They need one shape, or the smaller needs `resolution` "
+            "and `offset` attributes (nm) that place it in the other."
         )
-    offsets = segmentation.offset_nm, truth.offset_nm
-    if np.array_equal(segmentation.attributes.get("image_shape", ()), truth.shape):
-        return vec3(segmentation.attributes["image_origin"])
-    if has_same_shape and None in offsets:
-        return 0, 0, 0
-    smaller = truth if segmentation.box.voxels > truth.box.voxels else segmentation
-    size = ours or theirs
-    if size and smaller.offset_nm is not None:
-        shift = vec3(np.round(np.subtract(offsets[0] or 0, offsets[1] or 0) / size))
-        if (truth.box & segmentation.box.shift(shift)).voxels:
-            return shift
-    raise UserError(
-        f"{truth.reference} is {show(truth.shape)} and {segmentation.reference} is "
-        f"{show(segmentation.shape)}. They need one shape, or the smaller needs `resolution` and "
-        "`offset` attributes (nm) that place it in the other."
-    )
+    if not (truth.box & segmentation.box.shift(shift)).voxels:
+        raise UserError(
+            f"By their `offset` attributes, {segmentation.reference} lies at "
+            f"{segmentation.box.shift(shift)} of {truth.reference}, which is {show(truth.shape)}. "
+            "They share no voxel, so check the files and their offsets."
+        )
+    return shift

@@ -16,7 +16,8 @@ from ffnflow.metrics import objects
 from ffnflow.metrics.counts import Counts
 from ffnflow.metrics.overlaps import Overlaps, segmentation_scores
 from ffnflow.metrics.overlays import overlays, segment_overlays
-from ffnflow.metrics.skeletons import count_edges, skeleton_scores, skeletonise
+from ffnflow.metrics.reach import FarSegments, Reach
+from ffnflow.metrics.skeletons import count_edges, pieces_of_objects, skeleton_scores, skeletonise
 from ffnflow.segmentation.agglomeration import lookup_table
 from ffnflow.segmentation.filling import fill
 from ffnflow.settings.cards import SegmentingCard
@@ -70,6 +71,20 @@ class Truth:
             return skeletonise(self.labels(), self.voxel_size)
         return Skeletons.joined([])
 
+    @functools.cached_property
+    def pieces(self) -> np.ndarray:
+        """For each node, the piece of its neuron that is connected inside the volume."""
+        if self._traced:
+            return self.skeletons.components().astype(int)
+        return pieces_of_objects(self.labels(), self.skeletons)
+
+    @functools.cached_property
+    def reach(self) -> Reach | None:
+        """For traced skeletons. Those of labels come with every labelled neighbour's."""
+        if not self._traced:
+            return None
+        return Reach(self.skeletons, self.volume.label_box.shape, self.voxel_size)
+
 
 class Segmented:
     """A segmented volume. For VOI and mistakes, unsegmented voxels take the nearest fragment."""
@@ -98,8 +113,19 @@ class Segmented:
         counts["segmented"] = self._segmented
         if len(skeletons.edges):
             at_nodes = lookup[self._graph.fragments[self._nodes]]
-            counts += count_edges(skeletons, at_nodes, self._truth.voxel_size)
+            far, pieces = self._far_segments(lookup, at_nodes), self._truth.pieces
+            counts += count_edges(skeletons, at_nodes, self._truth.voxel_size, far, pieces)
         return counts
+
+    def _far_segments(self, lookup: np.ndarray, at_nodes: np.ndarray) -> set[int]:
+        if not (reach := self._truth.reach):
+            return set()
+        far, lattice = (
+            FarSegments(reach, at_nodes),
+            reach.lattice_in(Box.of_shape(self._labels.shape)),
+        )
+        far.add(lattice, lookup[self._graph.fragments[tuple(lattice.T)]])
+        return far.found
 
     def making(self, threshold: float) -> Counts:
         """What the segmentation cost, and what came of it."""

@@ -1,5 +1,6 @@
 """How far one can follow the true skeletons through a segmentation."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import edt
@@ -8,6 +9,7 @@ import numpy as np
 
 from ffnflow.geometry import VoxelSize, has_thick_sections
 from ffnflow.metrics.counts import Counts, ratio
+from ffnflow.volumes.ids import has_id
 from ffnflow.volumes.skeletons import Skeletons
 
 _SKIN = 2  # voxels
@@ -32,19 +34,41 @@ def skeletonise(labels: np.ndarray, voxel_size: VoxelSize) -> Skeletons:
         dust_threshold=_LEAST_CORE,
         progress=False,
     )
-    parts = [
-        Skeletons(one.vertices, np.ones(len(one.vertices), int), one.edges.astype(int))
-        for _, one in sorted(found.items())
-    ]
+    parts = []
+    for _, one in sorted(found.items()):
+        count = len(one.vertices)
+        owners, radii = np.ones(count, int), np.zeros(count)
+        parts.append(Skeletons(one.vertices, owners, one.edges.astype(int), radii))
     skeletons = Skeletons.joined(parts)
     return replace(skeletons, positions=np.round(skeletons.positions / voxel_size))
 
 
-def count_edges(skeletons: Skeletons, segments: np.ndarray, voxel_size: VoxelSize) -> Counts:
-    """Count edges by kind, given each node's segment or 0. Counts can be added over volumes."""
+def pieces_of_objects(labels: np.ndarray, skeletons: Skeletons) -> np.ndarray:
+    """For each node, the connected piece of its object. One piece may have several cores."""
+    from skimage.measure import label
+
+    return label(fastremap.renumber(labels)[0])[tuple(skeletons.voxels.T)].astype(int)
+
+
+def count_edges(
+    skeletons: Skeletons,
+    segments: np.ndarray,
+    voxel_size: VoxelSize,
+    far_segments: Collection[int] = (),
+    pieces: np.ndarray | None = None,
+) -> Counts:
+    """Count edges by kind, given each node's segment or 0. Counts can be added over volumes.
+
+    A neuron that leaves the volume and comes back has several `pieces`, which no segmentation of
+    the volume can be asked to join. By default they are the skeletons' components.
+    """
+    if pieces is None:
+        pieces = skeletons.components().astype(int)
     ids, segment = np.unique(segments, return_inverse=True)
-    touches, run = np.unique(skeletons.owners * len(ids) + segment, return_inverse=True)
-    merges = (np.bincount(touches % len(ids), minlength=len(ids)) > 1) & (ids != 0)
+    touches = np.unique(skeletons.owners * len(ids) + segment)
+    has_several_owners = np.bincount(touches % len(ids), minlength=len(ids)) > 1
+    merges = (has_several_owners | has_id(ids, far_segments)) & (ids != 0)
+    _, run = np.unique(pieces * len(ids) + segment, return_inverse=True)
     a, b = skeletons.edges.T
     lengths = np.linalg.norm((skeletons.positions[a] - skeletons.positions[b]) * voxel_size, axis=1)
     omitted = (segments[a] == 0) | (segments[b] == 0)
@@ -57,7 +81,7 @@ def count_edges(skeletons: Skeletons, segments: np.ndarray, voxel_size: VoxelSiz
         merging_segments=int(merges.sum()),
         skeleton_nm=float(lengths.sum()),
         run_squares=float(np.square(np.bincount(run[a], lengths * correct)).sum()),
-        skeleton_squares=float(np.square(np.bincount(skeletons.owners[a], lengths)).sum()),
+        skeleton_squares=float(np.square(np.bincount(pieces[a], lengths)).sum()),
     )
 
 

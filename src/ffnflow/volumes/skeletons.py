@@ -10,10 +10,13 @@ import numpy as np
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, VoxelSize, show
 from ffnflow.settings.volumes import SkeletonSource
+from ffnflow.volumes import nml
+from ffnflow.volumes.pairing import are_equal_sizes
 
 _NM = {"nm": 1, "um": 1000}
 _NML_UNITS = {"nanometer": 1, "micrometer": 1000}
-_SUFFIXES = (".swc", ".nml")
+_SUFFIXES = (".swc", ".nml", ".xml", ".zip")
+_ENDINGS_IN_A_FOLDER = (".swc", ".nml", ".k.zip", nml.KNOSSOS_FILE)
 
 
 @dataclass(frozen=True)
@@ -21,17 +24,25 @@ class Skeletons:
     positions: np.ndarray  # float (nodes, 3): z,y,x in voxels, of which voxel i spans i to i + 1
     owners: np.ndarray  # each node's skeleton, from 1
     edges: np.ndarray  # (edges, 2) nodes
+    radii: np.ndarray  # of each node, in voxels along x; 0 if the file states none
+    uncut: "Skeletons | None" = None  # what these nodes were chosen from
 
     @staticmethod
     def joined(parts: Sequence["Skeletons"]) -> "Skeletons":
         positions, owners, edges = [np.empty((0, 3))], [np.empty(0, int)], [np.empty((0, 2), int)]
-        nodes = skeletons = 0
+        radii, nodes, skeletons = [np.empty(0)], 0, 0
         for part in parts:
             positions.append(part.positions)
             owners.append(part.owners + skeletons)
             edges.append(part.edges + nodes)
+            radii.append(part.radii)
             nodes, skeletons = nodes + len(part.owners), skeletons + part.owners.max(initial=0)
-        return Skeletons(np.concatenate(positions), np.concatenate(owners), np.concatenate(edges))
+        return Skeletons(
+            np.concatenate(positions),
+            np.concatenate(owners),
+            np.concatenate(edges),
+            np.concatenate(radii),
+        )
 
     @property
     def voxels(self) -> np.ndarray:
@@ -43,7 +54,19 @@ class Skeletons:
     def keeping(self, nodes: np.ndarray) -> "Skeletons":
         """The chosen nodes, and the edges between them."""
         edges = (np.cumsum(nodes) - 1)[self.edges[nodes[self.edges].all(axis=1)]]
-        return Skeletons(self.positions[nodes], self.owners[nodes], edges)
+        uncut = self.uncut or self
+        return Skeletons(self.positions[nodes], self.owners[nodes], edges, self.radii[nodes], uncut)
+
+    def components(self) -> np.ndarray:
+        """A number from 0 for each node, which those share that edges connect."""
+        from scipy import sparse  # most dry runs are spared the import
+
+        count = len(self.owners)
+        links = sparse.coo_array((np.ones(len(self.edges)), tuple(self.edges.T)), (count, count))
+        return sparse.csgraph.connected_components(links, directed=False)[1]
+
+    def scaled(self, factors: np.ndarray) -> "Skeletons":
+        return replace(self, positions=self.positions * factors, radii=self.radii * factors[2])
 
 
 @dataclass(frozen=True)
@@ -55,18 +78,25 @@ class Frame:
     offset_nm: VoxelSize | None
 
 
+def _files_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.suffix.lower() in _SUFFIXES else []
+    listed = sorted(path.glob("[!.]*"))
+    return [file for file in listed if file.name.lower().endswith(_ENDINGS_IN_A_FOLDER)]
+
+
 def is_skeleton_path(path: Path) -> bool:
-    return any(file.suffix.lower() in _SUFFIXES for file in [path, *path.glob("*")])
+    return bool(_files_at(path))
 
 
 def skeleton_files(source: SkeletonSource) -> list[Path]:
     path = Path(source.path).expanduser()
     if not path.exists():
         raise UserError(f"The skeletons {path} do not exist (looked for {path.absolute()}).")
-    listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
-    files = [file for file in listed if file.suffix.lower() in _SUFFIXES]
-    if not files:
-        raise UserError(f"{path} is no .swc or .nml file, nor a folder of them. Unzip an archive.")
+    if not (files := _files_at(path)):
+        raise UserError(
+            f"{path} is no .swc, .nml, .k.zip or {nml.KNOSSOS_FILE} file, nor a folder of them."
+        )
     return files
 
 
@@ -78,7 +108,9 @@ def read_skeletons(source: SkeletonSource, frame: Frame, box: Box) -> Skeletons:
         part, scale = (_read_swc(file, is_folder), None) if is_swc else _read_nml(file)
         unscaled.append(part)
         if scale is not None and not source.unit:
-            part = replace(part, positions=part.positions * scale)
+            if frame.voxel_size and are_equal_sizes(tuple(scale), frame.voxel_size):
+                scale = np.array(frame.voxel_size)  # or distant nodes would move by a voxel
+            part = part.scaled(scale)
         unit = source.unit or ("nm" if is_swc or scale is not None else "voxel")
         if unit != "voxel" and not frame.voxel_size:
             raise UserError(f"{file} is read in {unit}, so give the volume's `voxel_size`.")
@@ -87,17 +119,19 @@ def read_skeletons(source: SkeletonSource, frame: Frame, box: Box) -> Skeletons:
     if not len(skeletons.edges):
         raise UserError(f"{source.path} holds no two linked nodes, so there is nothing to score.")
     _check_unit(source, skeletons, Skeletons.joined(unscaled), frame)
-    skeletons = skeletons.keeping(skeletons.lies_in(box))
+    inside = skeletons.lies_in(box)
+    skeletons = replace(skeletons, positions=skeletons.positions - box.start).keeping(inside)
     if not len(skeletons.edges):
         raise UserError(f"No edge of {source.path} lies in the box {box}. Choose another box.")
-    return replace(skeletons, positions=skeletons.positions - box.start)
+    return skeletons
 
 
 def _placed(skeletons: Skeletons, unit: str, frame: Frame) -> Skeletons:
     if unit == "voxel":
         return skeletons
-    nm = skeletons.positions * _NM[unit] - (frame.offset_nm or 0)
-    return replace(skeletons, positions=nm / frame.voxel_size)
+    size = np.array(frame.voxel_size)
+    scaled = skeletons.scaled(_NM[unit] / size)
+    return replace(scaled, positions=scaled.positions - np.divide(frame.offset_nm or 0, size))
 
 
 def _check_unit(source: SkeletonSource, placed: Skeletons, given: Skeletons, frame: Frame) -> None:
@@ -139,51 +173,77 @@ def _linked(file: Path, ids: Sequence[int], links: Sequence[Sequence[int]]) -> n
 
 
 def _read_swc(file: Path, is_one_neuron: bool) -> Skeletons:
-    rows = []
+    ids, parents, rows = [], [], []
     for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
         if cells := line.partition("#")[0].split():
             try:
-                node, _, x, y, z, _, parent = map(float, cells[:7])
-                rows.append((int(node), int(parent), *np.asarray_chkfinite([z, y, x])))
+                node, _, x, y, z, radius, parent = cells[:7]
+                position = np.asarray_chkfinite([float(z), float(y), float(x)])
+                rows.append((*position, _radius(radius)))
+                ids.append(_exact_id(node))
+                parents.append(_exact_id(parent))
             except (ValueError, OverflowError):
                 raise UserError(
                     f"Line {number} of {file} is {line[:80]!r}. An SWC line has seven numbers "
                     "with spaces between them: id, type, x, y, z, radius, parent."
                 ) from None
-    ids = [row[0] for row in rows]
     roots = {-1} if 0 in ids else {-1, 0}
-    edges = _linked(file, ids, [row[:2] for row in rows if row[1] not in roots])
-    owners = np.ones(len(ids), int)
+    edges = _linked(
+        file, ids, [link for link in zip(ids, parents, strict=True) if link[1] not in roots]
+    )
+    numbers = np.array(rows).reshape(-1, 4)
+    skeletons = Skeletons(numbers[:, :3], np.ones(len(ids), int), edges, numbers[:, 3])
     if rows and not is_one_neuron:
-        from scipy import sparse  # most dry runs are spared the import
+        return replace(skeletons, owners=1 + skeletons.components())
+    return skeletons
 
-        links = sparse.coo_array((np.ones(len(edges)), tuple(edges.T)), (len(ids), len(ids)))
-        owners += sparse.csgraph.connected_components(links, directed=False)[1]
-    return Skeletons(np.array([row[2:] for row in rows]).reshape(-1, 3), owners, edges)
+
+def _exact_id(text: str) -> int:
+    """Some writers give ids as 12.0 or 1.2e+01, and others have more digits than a float."""
+    try:
+        return int(text)
+    except ValueError:
+        return int(float(text))
+
+
+def _radius(text: str) -> float:
+    """Writers mark an unknown radius as negative or NaN."""
+    radius = float(text)
+    return radius if 0 < radius < np.inf else 0.0
 
 
 def _read_nml(file: Path) -> tuple[Skeletons, np.ndarray | None]:
     """The trees, in the file's own voxels, and the size of those in nm if it is stated."""
-
-    def zyx(element: ElementTree.Element) -> np.ndarray:
-        return np.asarray_chkfinite([float(element.attrib[axis]) for axis in "zyx"])
-
+    root, scale = nml.parse_nml(file), None
     try:
-        root, trees, scale = ElementTree.parse(file).getroot(), [], None
-        for tree in root.iter("thing"):
-            nodes = list(tree.iter("node"))
-            ids = [int(node.attrib["id"]) for node in nodes]
-            edges = [edge.attrib for edge in tree.iter("edge")]
-            links = [(int(edge["source"]), int(edge["target"])) for edge in edges]
-            positions = np.array(list(map(zyx, nodes))).reshape(-1, 3)
-            trees.append(Skeletons(positions, np.ones(len(ids), int), _linked(file, ids, links)))
+        skeletons = Skeletons.joined([_tree_of(file, thing) for thing in root.iter("thing")])
+        skeletons = replace(skeletons, positions=skeletons.positions - nml.first_voxel(root))
         if (stated := root.find("parameters/scale")) is not None:
             unit = stated.get("unit", "nanometer")
             if unit not in _NML_UNITS:
                 raise UserError(f"{file} is in the unit {unit!r}; use {' or '.join(_NML_UNITS)}.")
-            scale = zyx(stated) * _NML_UNITS[unit]
+            if (size := _zyx(stated)).min() <= 0:
+                raise UserError(f"{file} states the scale {show(size)}; it must be positive.")
+            scale = size * _NML_UNITS[unit]
+            if not nml.is_from_knossos(root):  # webKnossos gives radii in the unit of the scale
+                skeletons = replace(skeletons, radii=skeletons.radii / size[2])
     except KeyError as error:
         raise UserError(f"{file} has a node, edge or scale without {error}.") from None
-    except (ElementTree.ParseError, ValueError) as error:
+    except ValueError as error:
         raise UserError(f"{file} is not valid NML: {error}.") from None
-    return Skeletons.joined(trees), scale
+    return skeletons, scale
+
+
+def _tree_of(file: Path, thing: ElementTree.Element) -> Skeletons:
+    nodes = list(thing.iter("node"))
+    ids = [int(node.attrib["id"]) for node in nodes]
+    links = [
+        (int(edge.attrib["source"]), int(edge.attrib["target"])) for edge in thing.iter("edge")
+    ]
+    positions = np.array(list(map(_zyx, nodes))).reshape(-1, 3)
+    radii = np.array([_radius(node.get("radius", "0")) for node in nodes])
+    return Skeletons(positions, np.ones(len(ids), int), _linked(file, ids, links), radii)
+
+
+def _zyx(element: ElementTree.Element) -> np.ndarray:
+    return np.asarray_chkfinite([float(element.attrib[axis]) for axis in "zyx"])
