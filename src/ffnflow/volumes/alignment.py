@@ -16,10 +16,12 @@ from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.volume import Volume
 
 _PATCH = (1, 64, 64)
-_TRIES, _MOST_PATCHES, _LEAST_PATCHES = 768, 192, 8
+_TRIES, _MOST_PATCHES = 768, 192
 _ALIKE_SECTIONS = 8  # patches so near above each other show much the same, and count as one
+_LEAST_PLACES = 4  # that count
 _LEAST_PIXELS = 32  # of a patch, both on boundaries and off them
 _FARTHEST_SHIFT = 8  # sections
+_SPREAD_BY_CHANCE = (0.5, 0.2)  # of each measure between patches; a few places understate it
 # To count as better, a fit must rise by all of these:
 _LEAST_GAIN = 0.1
 _LEAST_FACTOR = 1.25
@@ -80,7 +82,7 @@ class _Patch:
 def find_better_fit(volume: LabelledVolume, whole_image: Volume) -> BetterFit | None:
     """`whole_image` is read beyond the volume's box, where a staged image is empty."""
     patches = sorted(itertools.islice(_patches(volume), _MOST_PATCHES), key=lambda p: p.box.start)
-    if len(patches) < _LEAST_PATCHES:
+    if len(patches) < _LEAST_PLACES:
         return None
 
     def fits(move: Move) -> np.ndarray:
@@ -125,19 +127,20 @@ def _compare(
 ) -> BetterFit | None:
     """The arrays have a row for each patch: both measures, or its rough place."""
     usable = np.isfinite(as_given + as_moved).all(axis=1)
-    if usable.sum() < _LEAST_PATCHES:
+    independent = len(np.unique(places[usable], axis=0))
+    if independent < _LEAST_PLACES:
         return None
     # Membranes are bright in some images, and then the contrast is negative.
     given, moved = (
         fits[usable] * np.sign(fits[usable].mean(axis=0)) for fits in (as_given, as_moved)
     )
     before, after = given.mean(axis=0), moved.mean(axis=0)
-    independent = len(np.unique(places[usable], axis=0))
-    error = (moved - given).std(axis=0, ddof=1) / np.sqrt(independent)
+    spread = (moved - given).std(axis=0, ddof=1)
+    error = np.maximum(spread, _SPREAD_BY_CHANCE) / np.sqrt(independent)
     least_gain = np.maximum(_LEAST_GAIN, _LEAST_STANDARD_ERRORS * error)
     by_contrast, by_variance = after > np.maximum(before + least_gain, _LEAST_FACTOR * before)
     # Where classes differ in brightness, wrong labels may have more contrast than right ones.
-    explains_less = after[1] < before[1] - 2 * error[1]
+    explains_less = after[1] < before[1] - 2 * spread[1] / np.sqrt(independent)
     if by_contrast and not explains_less:
         return BetterFit(move, before[0], after[0])
     return BetterFit(move, before[1], after[1]) if by_variance else None

@@ -7,9 +7,10 @@ SIDE = 24  # pixels; tissue is noisy, and the saturated specks of real images ar
 
 def find_blank(image: np.ndarray) -> np.ndarray:
     """Which voxels of a z,y,x image lie in a square of one grey value, within their section."""
-    if min(image.shape[1:]) < SIDE:
+    like_next = image[:, :, 1:] == image[:, :, :-1]
+    if min(image.shape[1:]) < SIDE or np.count_nonzero(like_next) < SIDE * (SIDE - 1):
         return np.zeros(image.shape, bool)
-    even_rows = _all_of_next(image[:, :, 1:] == image[:, :, :-1], SIDE - 1, axis=2)
+    even_rows = _all_of_next(like_next, SIDE - 1, axis=2)
     like_row_below = (image[:, 1:] == image[:, :-1])[:, :, : even_rows.shape[2]]
     corners = _all_of_next(even_rows, SIDE, axis=1) & _all_of_next(like_row_below, SIDE - 1, axis=1)
     if not corners.any():
