@@ -8,6 +8,7 @@ from support import blobs, ffnflow, write_volume
 from ffnflow.geometry import Box
 from ffnflow.sampling.partitions import Partitioner, large_objects, object_sizes
 from ffnflow.settings.stages import Sphere
+from ffnflow.volumes.ids import RESERVED_IDS
 
 THRESHOLDS = (0.1, 0.2, 1 / 3, 0.5, 0.9)
 
@@ -58,7 +59,8 @@ def test_blocks_equal_the_definition(seed):
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8"])
 def test_neighbouring_ids_stay_apart_at_the_limits_of_each_type(dtype):
     limits = np.iinfo(dtype)
-    ids = [0, limits.max, limits.max - 1, limits.max - 2, limits.min or 1]
+    highest = min(limits.max, min(RESERVED_IDS) - 1)
+    ids = [0, highest, highest - 1, highest - 2, limits.min or 1]
     labels = blobs(np.random.default_rng(0), (9, 12, 15), ids, dtype)
     small = np.vectorize(ids.index)(labels.astype(object))
     found = fast_partitions(labels, (1, 2, 3), ids=[ids[2], ids[4]])

@@ -94,6 +94,16 @@ def test_score_refuses_one_shape_far_away_or_at_another_scale(tmp_path):
         score(truth, placed(path, "coarse", WORLD, size=2 * SIZE), "fill")
 
 
+def test_two_of_our_results_without_a_voxel_size_are_paired_by_their_boxes(tmp_path):
+    world = np.random.default_rng(0).integers(1, 9, WORLD.shape)
+    with h5py.File(path := tmp_path / "v.h5", "w") as file:
+        for name, z in (("a", 1), ("b", 4)):
+            place = {"image_shape": world.shape, "image_origin": (z, 0, 0)}
+            file.create_dataset(name, data=world[z : z + 6]).attrs.update(place)
+    found = score(f"{path}:a", f"{path}:b", "fill")
+    assert [*found.values()] == pytest.approx([0, 0, 0, 1], abs=1e-9)
+
+
 def test_a_coarse_exclude_is_placed_by_its_offset(tmp_path):
     coarse = np.random.default_rng(0).integers(2, size=(12, 7, 4))
     image = cut(path := tmp_path / "v.h5", "image", (1, 3, 5), (9, 13, 15))

@@ -105,6 +105,8 @@ def _identity(reference: str) -> Hashable:
 
 
 def _share_voxels(a: Header, b: Header, key: str) -> bool:
+    if key == "labels" and a.given.image == b.given.image:
+        return False  # the image tells, even while only one has had its labels flipped
     references = [header.given.references[key] for header in (a, b)]
     datasets = {split_reference(one)[1] for one in references if not location(one).is_dir()}
     if len(datasets - {None}) > 1:  # a file that needs no dataset named has only one

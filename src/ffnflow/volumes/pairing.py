@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
+from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, subtract, vec3
 from ffnflow.volumes.volume import Volume, read_padded
 
 SLACK = 0.01  # voxels by which rounding in a header may move an offset
@@ -29,11 +29,14 @@ def voxels_between(origin_nm: VoxelSize, corner_nm: VoxelSize, size: VoxelSize) 
     return vec3(np.where(is_tie, on_the_grid, apart.round()))
 
 
-def origin_in(volume: Volume, image: Volume) -> Vec3 | None:
-    """Where one of our own results starts, if it was made from an image of this shape."""
-    if np.array_equal(volume.attributes.get("image_shape", ()), image.shape):
-        return vec3(volume.attributes["image_origin"])
-    return None
+def origin_in(volume: Volume, frame: Volume) -> Vec3 | None:
+    """Where one of our own results starts, if `frame` is like its image or a result of that."""
+    if "image_shape" not in volume.attributes:
+        return None
+    image_shape, origin = (vec3(volume.attributes[key]) for key in ("image_shape", "image_origin"))
+    if np.array_equal(image_shape, frame.attributes.get("image_shape", ())):
+        return subtract(origin, vec3(frame.attributes["image_origin"]))
+    return origin if image_shape == frame.shape else None
 
 
 def start_in(volume: Volume, frame: Volume, voxel_size: VoxelSize | None) -> Vec3 | None:
