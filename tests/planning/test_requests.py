@@ -86,6 +86,7 @@ def test_memory_follows_the_input(project):
     with h5py.File(path := project.folder / "large.h5", "w") as file:
         file.create_dataset("v", (1000, 1000, 1000), "u8", chunks=True)[0, 0, 0] = 1
     project.set(volumes=[{"name": "a", "role": "train", "image": str(path), "labels": str(path)}])
+    project.set(volumes__0__voxel_size=10)
     assert all(before < memory(rule) < 4000 for rule, before in zip(rules, small, strict=True))
 
 

@@ -35,6 +35,7 @@ from ffnflow.settings.yaml_files import read_yaml
         ({"coordinates__margin": 2}, r"coordinates.margin.*reads \[4, 6, 6\]"),
         ({"partitions__thresholds": [0.5, 0.1]}, "ascending"),
         ({"partitions__ids": {"aa": [1]}}, "no labelled volume 'aa'. Did you mean 'a'"),
+        ({"volumes__0__ignore_ids": [720575940600000001.0]}, "has been rounded"),
         ({"volumes__1__name": "a"}, "used twice"),
         ({"volumes__0__role": "test"}, "none has `role: train`"),
         ({"volumes__0__labels": None}, r"volumes\[0\]: a train volume needs labels"),

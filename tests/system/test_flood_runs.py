@@ -195,9 +195,9 @@ def test_a_candidate_can_return_to_a_default(project):
     assert [one.split_bias for one in trials] == [False, True]
 
 
-def test_traced_volumes_that_cover_the_training_data_get_a_warning(project):
+def test_traced_volumes_that_cover_the_training_data_are_refused(project):
     (project.folder / "a.swc").write_text("1 0 5 5 25 1 -1\n2 0 9 9 40 1 1")
     row = {"box": "20:,:,:", "labels": None, "skeletons": {"path": "a.swc", "unit": "voxel"}}
     project.config["volumes"][1] |= row
-    [warning] = project.set(segmentation__evaluate=True).plan().warnings
-    assert "overlap in 20:30,0:36,0:40" in warning
+    with pytest.raises(UserError, match=r"'b' \(20:56,0:36,0:40\) share voxels"):
+        project.set(segmentation__evaluate=True).plan()

@@ -56,9 +56,9 @@ def test_check_reads_the_voxels(project, neurites, capsys):
         0,
         1,
     ]
-    assert "every voxel" in found[1] and "blank sections 3 17. Add" in capsys.readouterr().out
+    assert "every voxel" in found[1] and "of 'a' lie on blank image" in capsys.readouterr().out
     problems_of(project.set(volumes__0__image=f"{image}[bad=3 17]"))
-    assert "blank sections 3 17" not in capsys.readouterr().out
+    assert "of 'a' lie on blank image" not in capsys.readouterr().out
 
 
 def test_inspect(project, neurites, data, capsys):

@@ -136,6 +136,8 @@ def test_its_project_keeps_its_trainings_and_large_results(in_place, original):
         old = read_weights(original / "results/runs" / run / "model")
         assert_same_arrays(read_weights(in_place.path("model", run)), old)
         for key, score in before[run]["validation"].items():
+            if "run_length" in key:  # that commit took a neuron's separate pieces for one
+                continue
             np.testing.assert_allclose(in_place.summary()[run]["validation"][key], score, atol=1e-3)
     assert_same_arrays(arrays_of(BLOCKWISE), arrays_of(original / BLOCKWISE))
     assert "made_from" in zarr.open_group(PREDICTION, mode="r").attrs

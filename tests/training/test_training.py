@@ -106,8 +106,9 @@ def test_the_folder_follows_the_content_of_volumes_and_not_their_files(project, 
     moved = shutil.copy(neurites, project.folder / "moved.h5")
     project.set(volumes__0__image=f"{moved}:raw", volumes__0__labels=f"{moved}:labels").train()
     assert len(folders(project)) == 1
-    mirrored = h5py.File(neurites)["raw"][:][:, ::-1]
-    other = write_volume(project.folder / "other.h5", raw=mirrored)
+    swapped = h5py.File(neurites)["raw"][:]
+    swapped[0, 0] = swapped[0, 0, ::-1]  # which keeps the mean and the stddev
+    other = write_volume(project.folder / "other.h5", raw=swapped)
     project.set(volumes__0__image=str(other)).train()
     assert len(folders(project)) == 2 and "change in: volume1.image.content" in caplog.text
 

@@ -20,7 +20,12 @@ def check(project):
     in_process("check", project.folder / project.write())
 
 
-@pytest.fixture(params=[check])
+def measure(project):
+    """The job of the workflow that every training waits for."""
+    project.do("stage_volume", "measure_volume")
+
+
+@pytest.fixture(params=[check, measure])
 def verify(request):
     return request.param
 
@@ -49,6 +54,12 @@ def test_flipped_labels_are_refused_with_the_option_that_mends_them(project, arr
     with pytest.raises(UserError, match=rf"reversed along {axes[0]}.*\[flip={axes}\]") as refusal:
         verify(project)
     verify(project.set(volumes__0__labels=re.search('labels: "(.*?)"', str(refusal.value))[1]))
+
+
+def test_a_flip_is_found_beyond_the_box_that_was_staged(project, neurites, arrays):
+    project.set(volumes__0__image=f"{neurites}:raw[bad=0]", volumes__0__box=":26,:,:")
+    with pytest.raises(UserError, match=r"wrong\.h5\[flip=z\]"):
+        measure(with_labels(project, arrays[1][::-1]))
 
 
 def test_a_user_may_vouch_for_the_labels(project, arrays, verify):

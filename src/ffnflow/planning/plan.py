@@ -12,7 +12,7 @@ from ffnflow.planning import chaining
 from ffnflow.planning.applying import applying_jobs
 from ffnflow.planning.learning import evaluation_job, held_out_jobs, training_jobs
 from ffnflow.planning.planned import PlannedJob
-from ffnflow.planning.preparing import volume_jobs
+from ffnflow.planning.preparing import statistics_job, volume_jobs
 from ffnflow.planning.roles import label_checks, problems_with_roles
 from ffnflow.planning.runs import PlannedRun, UnreadVolume, resolve_run
 from ffnflow.settings import jobs, limits
@@ -43,10 +43,11 @@ class Plan:
                 for row in config.applied_to(name):
                     self._add(applying_jobs(run, self.headers[row.name], config))
         self.problems += dict.fromkeys(problems_with_roles(self.runs))
-        self.label_checks = label_checks(self.runs, config)
         if self.problems and not keep_problems:
             raise UserError("\n  ".join(self.problems))
         self._labelled = [one for one in self.headers.values() if one.row.role != "predict"]
+        self.label_checks = checks = label_checks(self.runs, config)
+        self._add(statistics_job(one, checks.get(one.row.name)) for one in self._labelled)
         self._add([PlannedJob(self._report_job())])
         self.warnings = list(self._warnings())
 

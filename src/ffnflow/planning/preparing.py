@@ -17,6 +17,7 @@ from ffnflow.planning.runs import PlannedRun
 from ffnflow.settings import jobs
 from ffnflow.settings.config import Config
 from ffnflow.settings.stages import CoordinateRules
+from ffnflow.settings.volumes import LabelChecks
 from ffnflow.volumes.headers import Header, example_name
 
 _STORED_CLASS, _STORED_RECORD = 0.05, 12  # bytes, compressed
@@ -50,9 +51,14 @@ def volume_jobs(header: Header) -> Iterator[PlannedJob]:
         memory = 4 * layout.STAGED_SECTIONS * section + 60 * math.prod(header.image_shape[1:])
         disk = header.image_box.voxels * sum(one.dtype.itemsize for one in arrays)
         yield PlannedJob(staging, data_bytes=memory, disk_bytes=disk)
-    if row.role != "predict":
-        job = jobs.StatisticsJob(label=row.name, inputs=header.files(), volume=row.source())
-        yield PlannedJob(job, data_bytes=24 * _voxels_in(header, statistics.BLOCK))
+
+
+def statistics_job(header: Header, checks: LabelChecks | None) -> PlannedJob:
+    row = header.row
+    job = jobs.StatisticsJob(
+        label=row.name, inputs=header.files(), volume=row.source(), checks=checks
+    )
+    return PlannedJob(job, data_bytes=24 * _voxels_in(header, statistics.BLOCK))
 
 
 def partition_jobs(run: PlannedRun, headers: list[Header], config: Config) -> dict[str, PlannedJob]:

@@ -120,6 +120,12 @@ def _as_triple(value: Any) -> Any:
     return list(items) * 3 if len(items) == 1 else list(items)
 
 
+def _check_not_rounded(value: Any) -> Any:
+    if isinstance(value, float) and abs(value) >= 2**53:
+        raise ValueError(f"found {value!r}, which has been rounded; write the id in digits alone")
+    return value
+
+
 def _check_odd(size: Vec3) -> Vec3:
     if any(n % 2 == 0 for n in size):
         nearest = [n | 1 for n in size]
@@ -157,7 +163,8 @@ OddSize = Annotated[WindowSize, AfterValidator(_check_odd)]
 Batch = Annotated[int, Field(ge=1, le=limits.BATCH)]
 Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES)]
 Nanometres = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], Triple]
-Ids = Annotated[tuple[int, ...], Listed, AfterValidator(lambda ids: tuple(sorted(set(ids))))]
+_Id = Annotated[int, BeforeValidator(_check_not_rounded)]
+Ids = Annotated[tuple[_Id, ...], Listed, AfterValidator(lambda ids: tuple(sorted(set(ids))))]
 
 
 def _describe(problem: Any) -> str:

@@ -11,7 +11,7 @@ from ffnflow.settings.mask import SparseDraw
 from ffnflow.settings.runs import AnyRun
 from ffnflow.settings.segmentation import BlockSettings, ClassSettings
 from ffnflow.settings.stages import CoordinateRules, PartitionRules, ReportSettings, Sphere
-from ffnflow.settings.volumes import SkeletonSource, VolumeSource
+from ffnflow.settings.volumes import LabelChecks, SkeletonSource, VolumeSource
 
 
 class Job(Settings):
@@ -61,12 +61,15 @@ class StagingJob(Job):
 
 class StatisticsJob(Job):
     rule, output_of = "measure_volume", layout.statistics
+    revision = 2
 
     volume: VolumeSource
+    checks: LabelChecks | None = None  # for a volume that some run uses
 
 
 class PartitionJob(Job):
     rule, output_of = "compute_partitions", layout.partitions
+    revision = 2
 
     volume: VolumeSource
     radius: Vec3 = (0, 0, 0)
@@ -104,6 +107,7 @@ class RunJob(Job):
 
 class HeldOutJob(RunJob):
     rule = "choose_held_out"
+    revision = 2
 
     # Centres come from partitions, by role and volume, and keep a margin:
     partitions: dict[str, dict[str, Path]] = {}

@@ -1,7 +1,7 @@
 """Mean, standard deviation and content digest of one volume."""
 
 from ffnflow import layout
-from ffnflow.artifacts.label_checks import note_on_blank_image
+from ffnflow.artifacts.label_checks import check_measured_labels, note_on_blank_image
 from ffnflow.artifacts.statistics import measure
 from ffnflow.log import log
 from ffnflow.runtime.machine import Machine
@@ -10,6 +10,8 @@ from ffnflow.settings.jobs import StatisticsJob
 
 def measure_volume(job: StatisticsJob, machine: Machine) -> None:
     statistics = measure(job.volume)
+    if job.checks:
+        check_measured_labels(statistics, job.checks)
     statistics.write(layout.statistics(job.label))
     if note := note_on_blank_image(statistics):
         log.info(note)

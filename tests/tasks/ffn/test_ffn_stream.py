@@ -100,6 +100,7 @@ def test_the_fov_follows_a_thin_line(tmp_path, sampling, training, passes):
 )
 def test_image_target_and_weights_turn_together(tmp_path, voxel_size, orientations):
     labels = np.ones((25, 29, 33), np.uint8)
+    labels[:, :, ::23] = 4  # beyond the patch; a wider stretch of one grey value would be blank
     labels[CENTER], labels[13, 16, 19], labels[11, 14, 18] = 2, 2, 3
     row = {"voxel_size": voxel_size, "ignore_ids": [3]}
     settings = {"model": {"fov": 7, "deltas": 1}, "sampling": {"max_passes": 1}}
