@@ -19,7 +19,7 @@ runs:
     workers: 2
     model: {network: multiscale, fov: [25, 25, 25], deltas: [6, 6, 6]}
     # A network trained this briefly is too cautious: it misses half of each object.
-    loss: {object_weight: 1.8}
+    loss: {object_weight: 3}
     sampling: {max_passes: 4, move_threshold: 0.7}
     optimizer: {learning_rate: 1.5e-3, average_decay: 0.998}
     records: {keep_recent: 2}

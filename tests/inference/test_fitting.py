@@ -11,10 +11,12 @@ from scipy import ndimage
 from support import PREPARE, Project, in_process, write_volume
 
 from ffnflow.artifacts.segmentations import read_graph
+from ffnflow.artifacts.statistics import measure
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, vec3
 from ffnflow.inference.resampling import Resampling
 from ffnflow.settings.cards import Normalisation, Scale
+from ffnflow.tasks.provenance import as_trained_on
 from ffnflow.volumes.blank import SIDE, blank_in
 from ffnflow.volumes.grey import fitted_scale, grey_around
 from ffnflow.volumes.volume import open_volume, read_mirrored
@@ -153,6 +155,29 @@ def test_other_grey_values_voxels_and_margins_give_the_same_result(apply, caplog
     framed = apply(lambda raw: np.pad(raw * 0.4 + 130, margins, constant_values=255))
     assert not framed[:, :3].any() and not framed[:, :, -60:].any()
     assert agreement(framed[:, 3:, :-60], expected) > 0.85  # the network sees the margins
+
+
+def test_volumes_of_other_contrast_or_with_margins_train_alike(project, neurites):
+    with h5py.File(neurites) as file:
+        raw, labels = file["raw"][:], file["labels"][:]
+    margins = (0, 0), (0, 0), (0, 30)
+    arrays = {"raw": np.pad(raw * np.uint16(100), margins), "labels": np.pad(labels, margins)}
+    other = write_volume(project.folder / "other.h5", **arrays)
+    row = {"name": "c", "role": "train", "image": f"{other}:raw", "labels": f"{other}:labels"}
+    project.config["volumes"].append(row | {"box": "0:30,:,:"})
+    run = project.with_affinity_run().plan().runs["tiny"].task.run
+    sources = [project.plan().headers[name].row.source() for name in "ac"]
+    seen, _ = as_trained_on(run, list(map(measure, sources)), None)
+    ours, theirs = (one.open().channels(Box.of_shape((30, 36, 40))) for one in seen)
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    assert ours.std() == pytest.approx(1, abs=0.05)
+
+
+def test_a_margin_stays_blank_when_it_is_equalised(tmp_path):
+    image = np.random.default_rng(0).integers(256, size=(1, 300, 280), dtype=np.uint8)
+    image[:, :, :90] = 200
+    volume = open_volume(f"{write_volume(tmp_path / 'em.h5', raw=image)}[equalise]")
+    assert blank_in(volume.read, volume.box, volume.box)[:, :, :90].all()
 
 
 @pytest.fixture

@@ -85,7 +85,6 @@ OUTPUTS = {
     "results/volumes/a.json": {"measure_volume"},
     "results/partitions/a_*.h5": {"compute_partitions"},
     "results/coordinates/*/*.gz": {"build_coordinates"},
-    "results/runs/tiny/checkpoints/*/*.npz": TRAIN,
     "results/runs/tiny/model/weights.npz": {"evaluate_model"},
     "results/tables/scores.csv": REPORT,
     f"{SEGMENTATION}/labels/c": SEGMENT,
@@ -242,6 +241,11 @@ def test_a_lost_part_is_made_again_without_the_network(_finished, finished, patt
     delete(finished, pattern)
     assert NETWORK_RAN not in finished.update()
     np.testing.assert_equal(results_of(finished), results_of(_finished))
+
+
+def test_checkpoints_may_be_deleted_to_save_space(finished):
+    delete(finished, "results/runs/tiny/checkpoints")
+    assert "Nothing to be done" in finished.dry_run()
 
 
 def test_deleted_affinities_and_proofread_labels_are_left_as_they_are(finished):

@@ -2,23 +2,20 @@
 
 import hashlib
 import math
-import random
-from collections.abc import Sequence
 
 import numpy as np
 
 from ffnflow.artifacts.documents import Document
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Tiles, Vec3, VoxelSize
-from ffnflow.settings.cards import Normalisation
+from ffnflow.geometry import Vec3, VoxelSize
+from ffnflow.settings.cards import Normalisation, Scale
 from ffnflow.settings.volumes import Membrane, VolumeSource
+from ffnflow.volumes.grey import fitted_scale, grey_around, grey_in, measured_box
 from ffnflow.volumes.labelled import LabelledVolume
-from ffnflow.volumes.normalised import NormalisedVolume, Scale
+from ffnflow.volumes.normalised import NormalisedVolume
 
 BLOCK: Vec3 = (128, 256, 256)  # part of the digest's definition
-_CONTEXT: Vec3 = (32, 32, 32)  # the image around placed labels may be far too large to read
 _REACH: Vec3 = (256, 256, 256)  # beyond the context of any network
-_SAMPLED_BLOCKS = 16
 
 
 class ChannelStatistics(Scale):
@@ -33,6 +30,7 @@ class VolumeStatistics(Document):
     source: VolumeSource
     voxel_size: VoxelSize | None
     channels: list[ChannelStatistics]
+    grey: Scale | None = None  # of the tissue in and around it, whatever scale was given
     labels_digest: str
     foreground_digest: str | None = None
     surroundings_digest: str | None = None  # of image that lies too far out to be measured
@@ -43,11 +41,12 @@ class VolumeStatistics(Document):
     equalised: bool = False
 
     def seen_by(self, model: Normalisation | None, membrane: bool) -> "VolumeStatistics":
-        """A model trained with one fixed scale keeps it, unless this volume was given its own."""
+        """On the scale that fits it to a model, unless this volume was given its own."""
         image, *others = self.channels
         if model and not model.per_volume:
             unset = {key for key in ("mean", "stddev") if getattr(self.source, key) is None}
-            image = image.model_copy(update=model.model_dump(include=unset))
+            scale = fitted_scale(self.grey, model)
+            image = image.model_copy(update=scale.model_dump(include=unset))
         return self.model_copy(update={"channels": [image, *others] if membrane else [image]})
 
     def open(self, volumes_open: int = 1) -> NormalisedVolume:
@@ -97,17 +96,23 @@ def measure(source: VolumeSource) -> VolumeStatistics:
             labelled += int(np.count_nonzero(is_labelled))
             sole_id.add(ids, is_labelled)
             digest.update(ids.astype("<u8").tobytes() + np.packbits(known).tobytes())
-    of_labels = {
-        "labels_digest": digest.hexdigest(),
-        "foreground_digest": foreground.hexdigest() if source.foreground else None,
-        "labelled_voxels": labelled,
-        "voxels_on_blank": on_blank,
-        "sole_id": sole_id.value,
-        "most_profiles": sole_id.most_profiles,
-    }
-    if not volume.label_box.grow(_CONTEXT).covers(volume.image_box):
-        of_labels["surroundings_digest"] = image_digest(volume, len(_channels(source)))
-    return of_image(volume).model_copy(update=of_labels)
+    surroundings = None
+    if measured_box(volume) != volume.image_box.shift(volume.offset):
+        surroundings = image_digest(volume, len(_channels(source)))
+    return VolumeStatistics(
+        source=source,
+        voxel_size=volume.voxel_size,
+        channels=measure_channels(volume),
+        grey=grey_around(volume.image_volume, volume.label_box.shift(volume.offset)),
+        labels_digest=digest.hexdigest(),
+        foreground_digest=foreground.hexdigest() if source.foreground else None,
+        surroundings_digest=surroundings,
+        labelled_voxels=labelled,
+        voxels_on_blank=on_blank,
+        sole_id=sole_id.value,
+        most_profiles=sole_id.most_profiles,
+        equalised=volume.image_volume.is_equalised,
+    )
 
 
 def _channels(source: VolumeSource) -> list[VolumeSource | Membrane]:
@@ -125,54 +130,31 @@ def image_digest(volume: LabelledVolume, channels: int) -> str:
     return digest.hexdigest()
 
 
-def of_image(volume: LabelledVolume, sampled: bool = False) -> VolumeStatistics:
-    """Leaves out the labels. If `sampled`, only some blocks of a large image are read."""
-    source = volume.source
-    tiles = Tiles(volume.label_box.grow(_CONTEXT) & volume.image_box, BLOCK)
-    chosen: Sequence[int] = range(len(tiles))
-    if sampled and len(tiles) > _SAMPLED_BLOCKS:
-        chosen = random.Random(0).sample(chosen, _SAMPLED_BLOCKS)
-    blocks = [tiles[index] for index in chosen]
-    return VolumeStatistics(
-        source=source,
-        voxel_size=volume.voxel_size,
-        channels=[_measure_channel(volume, blocks, *one) for one in enumerate(_channels(source))],
-        labels_digest="",
-        labelled_voxels=0,
-        equalised=volume.image_volume.is_equalised,
-    )
+def measure_channels(volume: LabelledVolume) -> list[ChannelStatistics]:
+    return [_measure_channel(volume, *one) for one in enumerate(_channels(volume.source))]
 
 
 def _measure_channel(
-    volume: LabelledVolume, blocks: Sequence[Box], channel: int, given: VolumeSource | Membrane
+    volume: LabelledVolume, channel: int, given: VolumeSource | Membrane
 ) -> ChannelStatistics:
-    voxels = sum(box.voxels for box in blocks)
-    digest, total, squares = hashlib.sha256(), 0.0, 0.0
-    # Sums are taken around one voxel's value, against cancellation.
-    pivot = float(volume.image(Box.around(blocks[0].start, (1, 1, 1)), channel).item())
-    lowest = highest = pivot
-    for box in blocks:
-        block = volume.image(box, channel)
+    image, blocks = volume.channel_volumes[channel], list(measured_box(volume).blocks(BLOCK))
+    digest, lowest, highest = hashlib.sha256(), math.inf, -math.inf
+    for block in map(image.read, blocks):
+        if not np.isfinite(block).all():
+            raise UserError(
+                f"{image.reference} holds NaN or infinite values. Replace them with numbers."
+            )
         lowest, highest = min(lowest, float(block.min())), max(highest, float(block.max()))
         for section in block:
-            centred = section.astype(np.float64) - pivot
-            total, squares = total + centred.sum(), squares + np.square(centred).sum()
             digest.update(section.astype("<f4").tobytes())
-    reference = given.path if isinstance(given, Membrane) else given.image
-    if not math.isfinite(squares):
-        raise UserError(f"{reference} holds NaN or infinite values. Replace them with numbers.")
-    mean = total / voxels
-    stddev = math.sqrt(max(squares / voxels - mean**2, 0))
-    if not (given.stddev or stddev):
+    # A membrane map is rightly even in places. So is an image that was drawn without noise.
+    grey = grey_in(image, blocks)[0] if channel == 0 else None
+    grey = grey or grey_in(image, blocks, with_blank=True)[0]
+    if not (grey or given.stddev):
         raise UserError(
-            f"Volume {volume.source.name!r}: every voxel of {reference} in the box is {pivot:g}. "
-            "Check the dataset and the box."
+            f"Volume {volume.source.name!r}: every voxel of {image.reference} in the box is "
+            f"{lowest:g}. Check the dataset and the box."
         )
-    return ChannelStatistics(
-        # Rounded, so that another machine's order of summing gives the same run.
-        mean=float(f"{pivot + mean:.6g}") if given.mean is None else given.mean,
-        stddev=given.stddev or float(f"{stddev:.6g}"),
-        lowest=lowest,
-        highest=highest,
-        digest=digest.hexdigest(),
-    )
+    scale = grey.model_dump() if grey else {"mean": lowest}
+    scale |= given.model_dump(include={"mean", "stddev"}, exclude_none=True)
+    return ChannelStatistics(**scale, lowest=lowest, highest=highest, digest=digest.hexdigest())

@@ -19,6 +19,7 @@ from ffnflow.artifacts.statistics import measure
 from ffnflow.errors import UserError, noting
 from ffnflow.geometry import Box, Vec3, show
 from ffnflow.planning.plan import Plan
+from ffnflow.planning.repeats import repeated_trainings
 from ffnflow.sampling.classes import count_classes, read_classes
 from ffnflow.sampling.partitions import large_objects, object_sizes
 from ffnflow.settings import limits
@@ -42,6 +43,8 @@ def check(arguments: argparse.Namespace) -> None:
         problems += plan.problems
     headers = list(plan.headers.values() if plan else _usable_headers(data, problems))
     warnings, rows = list(plan.warnings if plan else ()), []
+    if plan:
+        warnings += repeated_trainings(plan, _is_quick_to_read)
     for header in headers:
         rows.append(_describe(header))
         if header.row.role == "predict" or not header.arrays:

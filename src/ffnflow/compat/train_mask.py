@@ -29,6 +29,7 @@ from ffnflow.tasks.lookup import task_of
 from ffnflow.training.examples import Examples
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
+from ffnflow.volumes.grey import grey_around
 from ffnflow.volumes.normalised import NormalisedVolume, Scale
 
 _FAULT = "The flags stand for a config (in z,y,x order) with this fault"
@@ -120,9 +121,10 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
         )
         step = session.train(examples, machine.stop_request.is_set).now.step
         if comm.rank == 0:
-            fixed = Normalisation(mean=scale.mean, stddev=scale.stddev, per_volume=False)
-            voxel_size = next(iter(volumes.values())).voxel_size
-            card = task_of(run).card(voxel_size=voxel_size, normalisation=fixed, step=step)
+            first = next(iter(volumes.values()))
+            grey = grey_around(first.image_volume, first.label_box.shift(first.offset))
+            fixed = Normalisation(**scale.model_dump(), per_volume=False, grey=grey)
+            card = task_of(run).card(voxel_size=first.voxel_size, normalisation=fixed, step=step)
             state = below("learner", Checkpoints(folder).read(step)[1])
             save_model(folder / "model", card, model_weights(state))
             log.info(f"Saved {folder / 'model'}, for `ffnflow predict`.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ffnflow.geometry import Vec3, VoxelSize
-from ffnflow.volumes.labelled import has_id
+from ffnflow.volumes.ids import has_id
 
 FOLDER = "mesh"
 _REDUCTION = 100  # of the triangles, unless a vertex would move by more than a voxel

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from ffnflow.artifacts.files import listing, listing_digest
-from ffnflow.artifacts.statistics import image_digest, of_image
+from ffnflow.artifacts.statistics import image_digest
 from ffnflow.errors import UserError
 from ffnflow.geometry import Blocks, Box, Vec3, VoxelSize, show, vec3
 from ffnflow.inference.resampling import Resampling, resampling_factors
 from ffnflow.log import log
 from ffnflow.settings.cards import ModelCard
 from ffnflow.settings.segmentation import BlockSettings
-from ffnflow.settings.volumes import VolumeSource
+from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.volumes.blank import blank_in, steps_to_tissue
 from ffnflow.volumes.grey import fitted_scale, grey_around, grey_of, measured_box
 from ffnflow.volumes.labelled import LabelledVolume
@@ -70,11 +70,11 @@ class Image:
     @functools.cached_property
     def scales(self) -> list[Scale]:
         """For `volume.scales`. What the user has given counts before what is measured."""
-        scale = self.source.model_dump(include={"mean", "stddev"}, exclude_none=True)
-        if len(scale) < 2:
-            scale = fitted_scale(self.grey, self._learnt).model_dump() | scale
-        others = of_image(self.volume, sampled=True).channels[1:] if self.source.membrane else []
-        return [Scale(**scale), *others]
+        scales = [_as_given(fitted_scale(self.grey, self._learnt), self.source)]
+        if membrane := self.source.membrane:
+            grey = grey_of(self.volume.channel_volumes[1], measured_box(self.volume), True)
+            scales.append(_as_given(grey or Scale(mean=0, stddev=1), membrane))
+        return scales
 
     @property
     def is_regreyed(self) -> bool:
@@ -185,6 +185,10 @@ class Image:
             return facts | {"the image": image_digest(LabelledVolume(plain), channels)}
         listings = {key: _listing_of(reference) for key, reference in source.references.items()}
         return facts | {"the image": [listings, source.exclude and source.exclude.ids]}
+
+
+def _as_given(scale: Scale, given: VolumeSource | Membrane) -> Scale:
+    return scale.model_copy(update=given.model_dump(include={"mean", "stddev"}, exclude_none=True))
 
 
 def _listing_of(reference: str) -> list[Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from ffnflow.artifacts.groups import CLASSES, PREDICTION, PROBABILITIES
 from ffnflow.artifacts.models import weights_digest
 from ffnflow.artifacts.provenance import digest
+from ffnflow.artifacts.statistics import measure_channels
 from ffnflow.artifacts.version_1 import array_version
 from ffnflow.inference.method import Method
 from ffnflow.inference.tiling import tiles_for
@@ -40,7 +41,8 @@ def _of_prediction(method: Method) -> dict[str, Any]:
 
 def _of_whole(method: Method) -> list[Any]:
     card, image, content = method.card, method.image, hashlib.sha256()
-    image.volume.scales = image.scales
+    is_measured = card.normalisation.per_volume  # and then in full
+    image.volume.scales = measure_channels(image.volume) if is_measured else image.scales
     for box in image.box.blocks((16, 1024, 1024)):
         content.update(image.volume.channels(box).tobytes())
     content.update(np.packbits(image.volume.excluded(image.box)).tobytes())

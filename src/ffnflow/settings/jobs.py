@@ -61,7 +61,6 @@ class StagingJob(Job):
 
 class StatisticsJob(Job):
     rule, output_of = "measure_volume", layout.statistics
-    revision = 2
 
     volume: VolumeSource
     checks: LabelChecks | None = None  # for a volume that some run uses
@@ -69,7 +68,6 @@ class StatisticsJob(Job):
 
 class PartitionJob(Job):
     rule, output_of = "compute_partitions", layout.partitions
-    revision = 2
 
     volume: VolumeSource
     radius: Vec3 = (0, 0, 0)
@@ -107,7 +105,6 @@ class RunJob(Job):
 
 class HeldOutJob(RunJob):
     rule = "choose_held_out"
-    revision = 2
 
     # Centres come from partitions, by role and volume, and keep a margin:
     partitions: dict[str, dict[str, Path]] = {}

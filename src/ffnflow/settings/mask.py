@@ -91,7 +91,6 @@ class MaskGeometry:
 
 
 class MaskRun(RunSettings):
-    # A volume to predict is too large to measure, so all volumes share the model's scale.
     has_one_scale: ClassVar[bool] = True
     labels_are_classes: ClassVar[bool] = True
 

@@ -153,7 +153,7 @@ class RecordSettings(Settings):
 
 
 class RunSettings(Settings):
-    has_one_scale: ClassVar[bool] = False  # else each volume is normalised by its own statistics
+    has_one_scale: ClassVar[bool] = False  # for volumes that look alike; else each has its own
     labels_are_classes: ClassVar[bool] = False  # else they are the ids of objects
 
     steps: NonNegativeInt = 10_000

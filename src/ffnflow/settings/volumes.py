@@ -79,7 +79,7 @@ class VolumeSource(Settings):
     foreground: str | None = None
     """For `model.foreground`: non-zero in objects, of the labels' shape. Default: the labels."""
     mean: float | None = None
-    """The network sees (image − mean) / stddev. Default: measured."""
+    """The network sees (image − mean) / stddev. Default: measured, without blank space."""
     stddev: PositiveFloat | None = None
     """Default: measured."""
 

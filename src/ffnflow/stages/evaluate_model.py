@@ -78,7 +78,9 @@ def _choose(
                 best, best_merit = (step, arrays, found), found.merit if found else ()
             shown.update()
     if not best:
-        raise UserError(f"{training.folder} has no checkpoint. Use `--forcerun train_model`.")
+        raise UserError(
+            f"{training.folder} has lost its checkpoints. Use `--forcerun train_model`."
+        )
     return *best, sweep
 
 

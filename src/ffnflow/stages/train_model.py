@@ -1,12 +1,11 @@
 """Trains one run, or continues it."""
 
 from contextlib import nullcontext
-from pathlib import Path
 
 from ffnflow import layout
 from ffnflow.artifacts.atomic import write_text
 from ffnflow.artifacts.checkpoint_folders import choose_folder, lock_training
-from ffnflow.artifacts.checkpoints import MAIN_PART, Checkpoints, checkpoint_of
+from ffnflow.artifacts.checkpoints import MAIN_PART, checkpoint_of
 from ffnflow.artifacts.manifest import Manifest
 from ffnflow.artifacts.models import read_card, read_weights, weights_digest
 from ffnflow.artifacts.statistics import VolumeStatistics
@@ -27,7 +26,7 @@ from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
 
 
-def train_model(job: TrainJob, machine: Machine) -> list[Path]:
+def train_model(job: TrainJob, machine: Machine) -> None:
     run, comm, files = job.run, machine.comm, job.files
     team = form_team(comm, run.backend.server_ranks)
     device = claim_device(team, run.backend, machine)
@@ -82,4 +81,3 @@ def train_model(job: TrainJob, machine: Machine) -> list[Path]:
                 voxel_size=statistics[0].voxel_size,
                 normalisation=normalisation,
             ).write(files.training)
-    return [Checkpoints(folder).path(now.step)]

@@ -7,7 +7,7 @@ from typing import Any
 from ffnflow.artifacts.code import code_digests
 from ffnflow.artifacts.provenance import Provenance
 from ffnflow.artifacts.statistics import VolumeStatistics
-from ffnflow.settings.cards import Normalisation
+from ffnflow.settings.cards import Normalisation, Scale
 from ffnflow.settings.jobs import TrainJob
 from ffnflow.settings.runs import Run
 from ffnflow.tasks.lookup import task_of
@@ -65,9 +65,18 @@ def _normalisation(
     images = [one.channels[0] for one in statistics]
     given = all(None not in (one.source.mean, one.source.stddev) for one in statistics)
     fixed = given or (inherited and not inherited.per_volume)
+    greys = [one.grey for one in statistics if one.grey]
+    sizes = sorted({one.voxel_size for one in statistics if one.voxel_size})
+    scale = _average(images)
     return Normalisation(
-        mean=fmean(image.mean for image in images),
-        stddev=fmean(image.stddev for image in images),
+        mean=scale.mean,
+        stddev=scale.stddev,
         per_volume=not fixed or len({(image.mean, image.stddev) for image in images}) > 1,
         equalised=any(one.equalised for one in statistics),
+        grey=_average(greys) if greys else None,
+        voxel_sizes=tuple(sizes) if len(sizes) > 1 else (),
     )
+
+
+def _average(scales: Sequence[Scale]) -> Scale:
+    return Scale(mean=fmean(one.mean for one in scales), stddev=fmean(one.stddev for one in scales))

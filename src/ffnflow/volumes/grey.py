@@ -23,12 +23,16 @@ _ALIKE, _ROUGHLY_ALIKE = 0.1, 0.75
 _USUAL_IN_8_BITS = Scale(mean=128, stddev=40)
 
 
-def grey_in(image: Volume, boxes: Iterable[Box]) -> tuple[Scale | None, int]:
+def grey_in(
+    image: Volume, boxes: Iterable[Box], with_blank: bool = False
+) -> tuple[Scale | None, int]:
     """The mean and stddev of the voxels that are not blank, if they vary; and their number."""
     parts = []  # the number, mean and variance of each section's
     for box in boxes:
         voxels = image.read(box)
-        tissue = np.isfinite(voxels) & ~blank_in(image.read, image.box, box)
+        tissue = np.isfinite(voxels)
+        if not with_blank:
+            tissue &= ~blank_in(image.read, image.box, box)
         sections = (one[kept].astype(float) for one, kept in zip(voxels, tissue, strict=True))
         parts += [(len(one), one.mean(), one.var()) for one in sections if len(one)]
     if not parts:
@@ -39,12 +43,12 @@ def grey_in(image: Volume, boxes: Iterable[Box]) -> tuple[Scale | None, int]:
     return _rounded(mean, stddev) if stddev else None, int(counts.sum())
 
 
-def grey_of(image: Volume, box: Box) -> Scale | None:
+def grey_of(image: Volume, box: Box, with_blank: bool = False) -> Scale | None:
     """Of a sample, if the box is large."""
     tiles = Tiles(box, _TILE)
     for most in _SAMPLES:
         chosen = sorted(random.Random(0).sample(range(len(tiles)), min(most, len(tiles))))
-        grey, voxels = grey_in(image, (tiles[index] for index in chosen))
+        grey, voxels = grey_in(image, (tiles[index] for index in chosen), with_blank)
         if voxels >= _ENOUGH_VOXELS or most >= len(tiles):
             break
     return grey

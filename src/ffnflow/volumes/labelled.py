@@ -9,8 +9,7 @@ from ffnflow.geometry import Box, Vec3, negate, show
 from ffnflow.settings.volumes import Exclusion, SkeletonSource, VolumeSource
 from ffnflow.volumes.blank import blank_in
 from ffnflow.volumes.exclusion import ExcludedVoxels, place_exclusion
-from ffnflow.volumes.ids import has_id as has_id
-from ffnflow.volumes.ids import is_reserved
+from ffnflow.volumes.ids import has_id, is_reserved
 from ffnflow.volumes.pairing import moved_into, start_in
 from ffnflow.volumes.skeletons import Frame, Skeletons, read_skeletons
 from ffnflow.volumes.volume import (
@@ -73,10 +72,10 @@ class LabelledVolume:
 
         self._weights = self._open_beside_labels("weights", cache_bytes)
         self._foreground = self._open_beside_labels("foreground", cache_bytes)
-        self._channels = [self._image]
+        self.channel_volumes = [self._image]  # and any membrane map, in the image's frame
         if source.membrane:
-            membrane = open_volume(source.membrane.path, cache_bytes)
-            self._channels.append(self._paired("membrane", membrane, self._image, box))
+            membrane = open_volume(source.membrane.path, cache_bytes).as_image()
+            self.channel_volumes.append(self._paired("membrane", membrane, self._image, box))
         self._exclude = self._open_exclude(source.exclude, cache_bytes) if source.exclude else None
 
     @property
@@ -159,11 +158,11 @@ class LabelledVolume:
     def image(self, box: Box, channel: int = 0) -> np.ndarray:
         """Read the image, or with channel 1 the membrane map."""
         assert self.image_box.covers(box), f"{box} leaves the volume's box"
-        return self._channels[channel].read(box.shift(self.offset))
+        return self.channel_volumes[channel].read(box.shift(self.offset))
 
     def padded_image(self, box: Box, channel: int = 0, mirrored: bool = True) -> np.ndarray:
         """Read the image, continued beyond `image_box` by its mirror image or by 0."""
-        volume, bounds = self._channels[channel], self.image_box.shift(self.offset)
+        volume, bounds = self.channel_volumes[channel], self.image_box.shift(self.offset)
         if mirrored:
             return read_mirrored(volume.read, bounds, box.shift(self.offset))
         return read_padded(volume, box.shift(self.offset), bounds)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, vec3
+from ffnflow.volumes.blank import blank_in
 from ffnflow.volumes.formats.sections import by_section
 from ffnflow.volumes.formats.stored import Stored
 
@@ -125,11 +126,12 @@ def equalised(stored: Stored, cache_bytes: int) -> Stored:
     if stored.why_no_image:
         raise UserError(stored.why_no_image)
     plane = stored.shape[1:]
+    whole = Box.of_shape((1, *plane))
 
     def load(z: int) -> np.ndarray:
         from skimage.exposure import equalize_adapthist
 
-        section = stored.read_slices(Box((z, 0, 0), vec3((z + 1, *plane))).slices)[0].astype("f4")
+        section = stored.read_slices(whole.shift((z, 0, 0)).slices)[0].astype("f4")
         spread = np.ptp(section)
         if not np.isfinite(spread):
             raise ValueError(f"section {z} holds NaN or infinite values")
@@ -137,6 +139,9 @@ def equalised(stored: Stored, cache_bytes: int) -> Stored:
             return np.zeros(plane, np.uint8)
         window = np.minimum(plane, _CLAHE_WINDOW)
         result = equalize_adapthist((section - section.min()) / spread, window, _CLAHE_CLIP)
+        result[blank_in(lambda box: section[None][box.slices], whole, whole)[0]] = (
+            0  # it stays blank
+        )
         return np.rint(255 * result).astype(np.uint8)
 
     read = by_section(load, math.prod(plane), cache_bytes)
