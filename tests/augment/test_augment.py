@@ -8,7 +8,7 @@ import pytest
 from scipy import ndimage
 from support import write_volume
 
-from ffnflow.artifacts.statistics import of_image
+from ffnflow.artifacts.statistics import measure
 from ffnflow.augment import grey
 from ffnflow.augment.elastic import source_positions
 from ffnflow.augment.image import fitting_norm_factor
@@ -17,6 +17,7 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Box
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.augment import Augment, Blur, Elastic, Intensity, MissingSections, Noise
+from ffnflow.settings.cards import Scale
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.volumes import VolumeSource
@@ -24,8 +25,7 @@ from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.training.examples import Examples, Slots
-from ffnflow.volumes.labelled import LabelledVolume
-from ffnflow.volumes.normalised import NormalisedVolume, Scale
+from ffnflow.volumes.normalised import NormalisedVolume
 
 SIZE = (6, 17, 22)
 MISALIGN = {"prob_slip": 0.2, "prob_shift": 0.2, "max_misalign": 2}
@@ -73,8 +73,7 @@ def test_twelve_bits_in_uint16_are_augmented_on_their_own_scale(tmp_path):
     arrays = {"dim": (4000 * ramp).astype("u2"), "full": (65535 * ramp).astype("u2")}
     path = write_volume(tmp_path / "a.h5", bytes=(255 * ramp).astype("u1"), **arrays)
     dim, full, eight_bits = (
-        of_image(LabelledVolume(VolumeSource(name=key, image=f"{path}:{key}")))
-        for key in ("dim", "full", "bytes")
+        measure(VolumeSource(name=key, image=f"{path}:{key}")) for key in ("dim", "full", "bytes")
     )
     assert fitting_norm_factor([dim], None) == 1 / 4000
     assert fitting_norm_factor([dim], 1 / 60000) == 1 / 60000

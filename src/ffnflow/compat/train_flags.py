@@ -9,9 +9,9 @@ from ffnflow.compat.flags import ExtentFromXyz, Flags
 from ffnflow.errors import UserError, suggest
 from ffnflow.settings.augment import Axes
 from ffnflow.settings.base import Listed, OddSize, Settings, explained
+from ffnflow.settings.cards import Scale
 from ffnflow.settings.ffn import FfnRun
 from ffnflow.settings.losses import LossName
-from ffnflow.volumes.normalised import Scale
 
 _TRACER = "fftracer.training.models.model.FFNTracerModel"
 _MODELS = {

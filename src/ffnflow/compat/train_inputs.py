@@ -15,9 +15,10 @@ from ffnflow.compat.checkpoint import read_checkpoint
 from ffnflow.compat.flags import Flags, named_volumes
 from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3, show
+from ffnflow.settings.cards import Scale
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.training.records import read_shard
-from ffnflow.volumes.normalised import NormalisedVolume, Scale
+from ffnflow.volumes.normalised import NormalisedVolume
 
 _NEEDED = ("data_volumes", "label_volumes")
 

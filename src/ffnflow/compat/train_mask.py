@@ -21,7 +21,7 @@ from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.team import form_team
 from ffnflow.sampling.classes import count_classes, read_classes, warn_of_absent_classes
 from ffnflow.settings.base import Settings, explained
-from ffnflow.settings.cards import Normalisation
+from ffnflow.settings.cards import Normalisation, Scale
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.mask_networks import CLASSIFIERS
 from ffnflow.settings.unets import PRESETS
@@ -30,7 +30,7 @@ from ffnflow.training.examples import Examples
 from ffnflow.training.records import ShardedRecords
 from ffnflow.training.session import Session
 from ffnflow.volumes.grey import grey_around
-from ffnflow.volumes.normalised import NormalisedVolume, Scale
+from ffnflow.volumes.normalised import NormalisedVolume
 
 _FAULT = "The flags stand for a config (in z,y,x order) with this fault"
 

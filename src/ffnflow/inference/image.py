@@ -11,13 +11,13 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Blocks, Box, Vec3, VoxelSize, show, vec3
 from ffnflow.inference.resampling import Resampling, resampling_factors
 from ffnflow.log import log
-from ffnflow.settings.cards import ModelCard
+from ffnflow.settings.cards import ModelCard, Scale
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.volumes.blank import blank_in, steps_to_tissue
 from ffnflow.volumes.grey import fitted_scale, grey_around, grey_of, measured_box
 from ffnflow.volumes.labelled import LabelledVolume
-from ffnflow.volumes.normalised import NormalisedVolume, Scale
+from ffnflow.volumes.normalised import NormalisedVolume
 from ffnflow.volumes.references import split_options, split_reference, without_equalising
 from ffnflow.volumes.volume import open_volume, read_mirrored
 

@@ -14,13 +14,14 @@ from support import assert_same_arrays, blobs, write_volume
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box
 from ffnflow.settings.affinity import AffinityLoss, AffinityRun
+from ffnflow.settings.cards import Scale
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tasks.affinity.loss import affinity_loss
 from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.tasks.affinity.targets import affinities, affinity_mask, balanced, grow_boundary
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.radam import RAdam
-from ffnflow.volumes.normalised import NormalisedVolume, Scale
+from ffnflow.volumes.normalised import NormalisedVolume
 
 
 def whole_affinities(labels, offsets):

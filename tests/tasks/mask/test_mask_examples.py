@@ -12,12 +12,13 @@ from support import PREPARE, blobs, write_volume
 
 from ffnflow.errors import UserError
 from ffnflow.sampling.classes import near_mask
+from ffnflow.settings.cards import Scale
 from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.volumes import VolumeSource
 from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.training.examples import Examples, Slots
 from ffnflow.training.records import ShardedRecords
-from ffnflow.volumes.normalised import NormalisedVolume, Scale
+from ffnflow.volumes.normalised import NormalisedVolume
 
 
 def volume(path, ignore_ids=(), **arrays):
