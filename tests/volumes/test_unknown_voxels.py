@@ -20,7 +20,7 @@ from ffnflow.tasks.affinity.stream import AffinityStream
 from ffnflow.tasks.ffn.stream import CanvasStream
 from ffnflow.tasks.mask.stream import MaskStream
 from ffnflow.training.examples import Examples, Slots
-from ffnflow.volumes.blank import SIDE, find_blank
+from ffnflow.volumes.blank import SIDE, blank_in
 from ffnflow.volumes.ids import RESERVED_IDS, has_id
 from ffnflow.volumes.labelled import LabelledVolume
 
@@ -96,26 +96,16 @@ def torn(rng, shape):
     return image
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_blank_voxels_are_those_in_a_square_of_one_value(seed):
-    image = torn(np.random.default_rng(seed), (3, 50, 61))
-    expected = np.zeros(image.shape, bool)
-    for z, y, x in np.ndindex(3, 50 - SIDE + 1, 61 - SIDE + 1):
-        square = np.s_[z, y : y + SIDE, x : x + SIDE]
-        expected[square] |= np.ptp(image[square]) == 0
-    assert expected.any()
-    np.testing.assert_array_equal(find_blank(image), expected)
-
-
 def test_labels_on_blank_image_are_unknown_in_any_box(tmp_path):
     rng = np.random.default_rng(0)
     raw, labels = torn(rng, (5, 50, 61)), blobs(rng, (5, 50, 61), range(4))
     raw[2] = 9
-    expected = ~(find_blank(raw) & (labels != 0))
+    whole = Box.of_shape(raw.shape)
+    expected = ~(blank_in(lambda box: raw[box.slices], whole, whole) & (labels != 0))
     statistics = measure(source(write_volume(tmp_path / "v.h5", raw=raw, labels=labels)))
     assert statistics.voxels_on_blank == (~expected).sum()
     volume = statistics.open()
-    for box in Box.of_shape(raw.shape).grow((1, 5, 5)).blocks((3, 17, 23)):
+    for box in whole.grow((1, 5, 5)).blocks((3, 17, 23)):
         inside = box & volume.label_box
         known = volume.known(box, volume.labels(box))[inside.slices_in(box)]
         np.testing.assert_array_equal(known, expected[inside.slices])

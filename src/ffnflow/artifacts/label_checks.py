@@ -8,8 +8,7 @@ from ffnflow.artifacts.statistics import VolumeStatistics
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, add, half
 from ffnflow.settings.volumes import LabelChecks, VolumeSource
-from ffnflow.volumes.alignment import find_better_fit
-from ffnflow.volumes.blank import find_blank
+from ffnflow.volumes.alignment import find_better_fit, holds_blank
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.references import without_equalising
 from ffnflow.volumes.volume import Volume, open_volume
@@ -103,7 +102,7 @@ def _copied_box(volume: LabelledVolume, image: str, other: VolumeSource) -> Box 
     shared = volume.label_box.shift(volume.offset) & other.box_in(theirs.shape)
     patch = Box.around(add(shared.start, half(shared.shape)), _COMPARED) & shared
     ours = _open_plain(image).read(patch)
-    shows_tissue = np.ptp(ours) > 0 and not find_blank(ours).any()
+    shows_tissue = np.ptp(ours) > 0 and not holds_blank(ours)
     return shared if shows_tissue and np.array_equal(ours, theirs.read(patch)) else None
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ffnflow.geometry import Box, Tiles, vec3
-from ffnflow.volumes.blank import find_blank
+from ffnflow.volumes.blank import blank_in
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.volume import Volume
 
@@ -70,13 +70,18 @@ class _Patch:
         The contrast is (mean grey off boundaries − on them) / stddev, which suits neurons. The
         share of the variance that objects and boundaries explain suits classes.
         """
-        if image is None or find_blank(image[None]).any() or not np.ptp(image[self._known]):
+        if image is None or holds_blank(image[None]) or not np.ptp(image[self._known]):
             return np.nan, np.nan
         grey, groups = image[self._known].astype(float), self._groups[self._known]
         grey = (grey - grey.mean()) / grey.std()
         contrast = grey[groups != 0].mean() - grey[groups == 0].mean()
         squares = np.bincount(groups, grey) ** 2 / np.maximum(np.bincount(groups), 1)
         return contrast, squares.sum() / len(grey)
+
+
+def holds_blank(patch: np.ndarray) -> bool:
+    whole = Box.of_shape(patch.shape)
+    return bool(blank_in(lambda box: patch[box.slices], whole, whole).any())
 
 
 def find_better_fit(volume: LabelledVolume, whole_image: Volume) -> BetterFit | None:

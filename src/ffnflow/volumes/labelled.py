@@ -7,7 +7,7 @@ import numpy as np
 from ffnflow.errors import UserError
 from ffnflow.geometry import Box, Vec3, negate, show
 from ffnflow.settings.volumes import Exclusion, SkeletonSource, VolumeSource
-from ffnflow.volumes import blank
+from ffnflow.volumes.blank import blank_in
 from ffnflow.volumes.exclusion import ExcludedVoxels, place_exclusion
 from ffnflow.volumes.ids import has_id as has_id
 from ffnflow.volumes.ids import is_reserved
@@ -184,9 +184,7 @@ class LabelledVolume:
         """Where the labels already read for this box claim an object, but the image is blank."""
         found, inside = np.zeros(box.shape, bool), box & self.label_box
         if inside.voxels:
-            context = inside.grow((0, blank.SIDE - 1, blank.SIDE - 1)) & self.image_box
-            is_blank = blank.find_blank(self.image(context))
-            found[inside.slices_in(box)] = is_blank[inside.slices_in(context)]
+            found[inside.slices_in(box)] = blank_in(self.image, self.image_box, inside)
         return found & (labels != 0)
 
     def known(self, box: Box, labels: np.ndarray) -> np.ndarray:
