@@ -1,6 +1,6 @@
 """How a model's VOI moves when its volume is given with other grey values or voxels.
 
-python benchmarks/fitting.py MODEL data/fib25/training_sample2.h5 160:250
+usage: python benchmarks/fitting.py MODEL data/fib25/training_sample2.h5 160:250
 """
 
 import argparse

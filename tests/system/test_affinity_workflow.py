@@ -27,7 +27,7 @@ def _finished(tmp_path_factory, neurites):
     project = Project(tmp_path_factory.mktemp("affinity"), neurites).with_affinity_run()
     project.config["volumes"].append({**project.config["volumes"][1], "name": "c", "role": "test"})
     project.set(volumes__1__box="30:44,:,:", volumes__2__box="44:,:,:")
-    project.set_run(steps=200, optimizer__learning_rate=0.01, records__checkpoint_steps=100)
+    project.set_run(steps=300, optimizer__learning_rate=0.01, records__checkpoint_steps=150)
     project.set_run(model__neighborhood="long_range").update()
     return project
 

@@ -110,7 +110,7 @@ def test_the_folder_follows_the_content_of_volumes_and_not_their_files(project, 
     swapped[0, 0] = swapped[0, 0, ::-1]  # which keeps the mean and the stddev
     other = write_volume(project.folder / "other.h5", raw=swapped)
     project.set(volumes__0__image=str(other)).train()
-    assert len(folders(project)) == 2 and "change in: volume1.image.content" in caplog.text
+    assert len(folders(project)) == 2 and "change in: volume1.image" in caplog.text
 
 
 def test_a_restart_sets_the_old_checkpoints_aside(project, monkeypatch):

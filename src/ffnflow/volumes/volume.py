@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from ffnflow.errors import UserError, raise_if_passing
-from ffnflow.geometry import Box, Vec3, VoxelSize, negate, show, vec3
+from ffnflow.geometry import Box, Vec3, VoxelSize, show, vec3
 from ffnflow.settings import limits
 from ffnflow.volumes import preparation
 from ffnflow.volumes.axes import as_zyx
@@ -104,19 +104,6 @@ class Volume(Stored):
         stored = Stored(self.shape, zeros.dtype, lambda at: zeros[at].copy(), {})
         return Volume(reference=self.reference, **vars(stored))
 
-    def in_frame_of(self, image: "Volume") -> tuple["Volume", Box]:
-        """A prediction for a box of `image` takes the image's shape, and reads 0 outside the box.
-
-        Returns it with that box. Any other volume stays as it is.
-        """
-        if not np.array_equal(self.attributes.get("image_shape", ()), image.shape):
-            return self, image.box
-        origin = vec3(self.attributes["image_origin"])
-
-        def read(at: tuple[slice, ...]) -> np.ndarray:
-            return read_padded(self, Box.of_slices(at).shift(negate(origin)), self.box)
-
-        return replace(self, shape=image.shape, read_slices=read), self.box.shift(origin)
 
     def _triple(self, key: str) -> VoxelSize | None:
         if key not in self.attributes:
