@@ -13,12 +13,13 @@ from support import PREPARE, Project, in_process, write_volume
 from ffnflow.artifacts.segmentations import read_graph
 from ffnflow.artifacts.statistics import measure
 from ffnflow.errors import UserError
+from ffnflow.evaluation.score import score
 from ffnflow.geometry import Box, vec3
 from ffnflow.inference.resampling import Resampling
 from ffnflow.settings.cards import Normalisation, Scale
 from ffnflow.tasks.provenance import as_trained_on
 from ffnflow.volumes.blank import SIDE, blank_in
-from ffnflow.volumes.grey import fitted_scale, grey_around
+from ffnflow.volumes.grey import Grey, fitted_scale, grey_around
 from ffnflow.volumes.volume import open_volume, read_mirrored
 
 FLOODING = {"seeds": "per_section", "min_segment_size": 30, "split_bias": False}
@@ -81,7 +82,7 @@ def test_a_little_tissue_in_a_large_blank_volume_is_found_and_measured_alone(tmp
         image = file.create_dataset("raw", (2, 2100, 1900), "u2", chunks=True, fillvalue=65535)
         image[:, 1500:1560, 3:53] = tissue
     volume = open_volume(str(tmp_path / "em.h5"))
-    grey = grey_around(volume, volume.box)
+    grey = grey_around(volume, volume.box).tissue
     assert (grey.mean, grey.stddev) == pytest.approx((tissue.mean(), tissue.std()), rel=1e-5)
 
 
@@ -93,15 +94,27 @@ def test_a_little_tissue_in_a_large_blank_volume_is_found_and_measured_alone(tmp
         ({"mean": 128, "stddev": 33}, (150, 40), (128, 33)),  # typed, and perhaps for this volume
         ({"mean": 128, "stddev": 33}, (182, 13), (182, 13)),
         ({"mean": 0, "stddev": 255}, (140, 35), (0, 255)),
-        ({"mean": 0, "stddev": 255}, (128 * 256, 40 * 256), (0, 255 * 256)),
+        ({"mean": 0, "stddev": 255}, (127.5 * 256, 42.5 * 256), (0, 255 * 256)),
+        ({"mean": 127.5, "stddev": 127.5}, (147, 36), (127.5, 127.5)),
+        ({"mean": 0.5, "stddev": 0.5}, (0.57, 0.14), (0.5, 0.5)),
         ({"mean": 0, "stddev": 1}, (0.5, 0.15), (0, 1)),
         ({"mean": 0, "stddev": 255, "grey": {"mean": 90, "stddev": 20}}, (55, 10), (10, 127.5)),
     ],
 )
 def test_the_network_sees_what_it_saw_in_training(model, grey, expected):
     own = Scale(mean=grey[0], stddev=grey[1])
-    scale = fitted_scale(own, Normalisation(**model, per_volume=False))
+    measured = Grey(tissue=own, overall=own, tissue_voxels=1, voxels=1)
+    scale = fitted_scale(measured, Normalisation(**model, per_volume=False))
     assert (scale.mean, scale.stddev) == expected
+
+
+@pytest.mark.parametrize("per_volume", [False, True])
+def test_a_model_that_measured_the_margins_of_its_volume_keeps_that_scale(per_volume):
+    tissue, overall = Scale(mean=147.6, stddev=36.3), Scale(mean=101.412, stddev=74.7123)
+    grey = Grey(tissue=tissue, overall=overall, tissue_voxels=69, voxels=100)
+    old = Normalisation(**overall.model_dump(), per_volume=per_volume)
+    assert fitted_scale(grey, old) == overall
+    assert fitted_scale(grey.model_copy(update={"overall": tissue}), old) == tissue
 
 
 @pytest.fixture(scope="module")
@@ -232,3 +245,34 @@ def test_neurons_pass_a_lost_section_but_no_gap(segment, neurites, options, lost
 def test_a_slip_of_units_is_refused(segment):
     with pytest.raises(UserError, match=r"voxels of 1000×1000×1000 nm.*slip of units"):
         segment(np.zeros((4, 5, 6), np.uint8), resolution=(1000, 1000, 1000))
+
+
+def test_a_voxel_size_of_one_is_no_reason_to_resample(segment, neurites, tmp_path):
+    with h5py.File(neurites) as file:
+        labels = segment(file["raw"][:], resolution=(1, 1, 1))
+    assert (labels == segment(None, voxel_size=10, overwrite=True)).all()
+
+
+def test_even_areas_are_tissue_on_request(models, tmp_path):
+    image = np.full((4, 30, 61), 200, np.uint8)
+    image[:, :, 30] = 0
+    path, output = write_volume(tmp_path / "em.h5", raw=image), tmp_path / "out.h5"
+    in_process("segment", models / "affinity", f"{path}[blank=none]", output, mean=0, stddev=12)
+    with h5py.File(output) as file:
+        assert file["labels"][:].all() and len(np.unique(file["labels"][:, :, :29])) == 1
+
+
+def test_a_result_pairs_with_labels_as_its_image_did(segment, neurites, tmp_path):
+    with h5py.File(neurites) as file:
+        truth = write_volume(tmp_path / "truth.h5", labels=segment(file["raw"][:]))
+    with h5py.File(truth, "a") as file:
+        file["labels"].attrs["offset"] = (60, 60, 60)
+    assert score(str(truth), str(tmp_path / "out.h5"), "segment")["voi_split"] == 0
+
+
+def test_a_staged_image_of_one_section_opens(project):
+    image = np.random.default_rng(0).integers(256, size=(40, 50), dtype=np.uint8)
+    path = write_volume(project.folder / "flat.h5", (8, 8), raw=image)
+    project.config["volumes"].append({"name": "c", "role": "predict", "image": f"{path}[equalise]"})
+    project.do("stage_volume")
+    assert open_volume(f"{project.folder}/results/staged/c.zarr:image").voxel_size == (8, 8, 8)

@@ -201,3 +201,7 @@ def test_traced_volumes_that_cover_the_training_data_are_refused(project):
     project.config["volumes"][1] |= row
     with pytest.raises(UserError, match=r"'b' \(20:56,0:36,0:40\) share voxels"):
         project.set(segmentation__evaluate=True).plan()
+    cube = np.zeros((56, 36, 40), bool)
+    cube[:30] = True
+    project.set(volumes__1__exclude=str(write_volume(project.folder / "cube.h5", cube=cube)))
+    assert not project.plan().label_checks["b"].lookalikes

@@ -43,7 +43,8 @@ def _id_problem(statistics: VolumeStatistics, checks: LabelChecks) -> str | None
         if statistics.voxels_on_blank:
             return (
                 f"{checks.image} is blank wherever {labels} has a label. Check that all of the "
-                "image was copied, and the labels' `offset`."
+                "image was copied, and the labels' `offset`. If even areas are tissue, as in a "
+                "drawing, add [blank=none] to the image."
             )
         if checks.may_be_empty:
             return None
@@ -77,11 +78,13 @@ def _alignment_problem(volume: LabelledVolume, checks: LabelChecks) -> str | Non
     if shift := better.move.shift:
         sections = "1 section" if abs(shift) == 1 else f"{abs(shift)} sections"
         cause = f"come {sections} too {'early' if shift > 0 else 'late'}"
+    others = sorted(volume.source.references.keys() & {"weights", "foreground", "exclude"})
+    reminder = f" Check whether {' and '.join(others)} need the same." if others else ""
     return (
         f"the labels seem not to lie on the image: they probably {cause}. Their fit to the image "
         f"is {better.as_given:.2f}, and would be {better.as_moved:.2f} with "
-        f'`labels: "{checks.labels}{better.move}"`. If you have seen in `ffnflow view` that they '
-        "are right, add [shift=0] instead."
+        f'`labels: "{checks.labels}{better.move}"`.{reminder} If you have seen in `ffnflow view` '
+        "that they are right, add [shift=0] instead."
     )
 
 

@@ -10,7 +10,7 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3, VoxelSize
 from ffnflow.settings.cards import Normalisation, Scale
 from ffnflow.settings.volumes import Membrane, VolumeSource
-from ffnflow.volumes.grey import fitted_scale, grey_around, grey_in, measured_box
+from ffnflow.volumes.grey import Grey, fitted_scale, grey_around, grey_in, measured_box
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume
 
@@ -30,7 +30,7 @@ class VolumeStatistics(Document):
     source: VolumeSource
     voxel_size: VoxelSize | None
     channels: list[ChannelStatistics]
-    grey: Scale | None = None  # of the tissue in and around it, whatever scale was given
+    grey: Grey | None = None  # in and around it, whatever scale was given
     labels_digest: str
     foreground_digest: str | None = None
     surroundings_digest: str | None = None  # of image that lies too far out to be measured
@@ -148,8 +148,8 @@ def _measure_channel(
         for section in block:
             digest.update(section.astype("<f4").tobytes())
     # A membrane map is rightly even in places. So is an image that was drawn without noise.
-    grey = grey_in(image, blocks)[0] if channel == 0 else None
-    grey = grey or grey_in(image, blocks, with_blank=True)[0]
+    found = grey_in(image, blocks)
+    grey = found.tissue if channel == 0 and found.tissue else found.overall
     if not (grey or given.stddev):
         raise UserError(
             f"Volume {volume.source.name!r}: every voxel of {image.reference} in the box is "

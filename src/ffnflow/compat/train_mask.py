@@ -123,7 +123,7 @@ def main(arguments: Sequence[str], machine: Machine) -> None:
         if comm.rank == 0:
             first = next(iter(volumes.values()))
             grey = grey_around(first.image_volume, first.label_box.shift(first.offset))
-            fixed = Normalisation(**scale.model_dump(), per_volume=False, grey=grey)
+            fixed = Normalisation(**scale.model_dump(), per_volume=False, grey=grey.tissue)
             card = task_of(run).card(voxel_size=first.voxel_size, normalisation=fixed, step=step)
             state = below("learner", Checkpoints(folder).read(step)[1])
             save_model(folder / "model", card, model_weights(state))

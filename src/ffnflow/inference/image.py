@@ -14,8 +14,8 @@ from ffnflow.log import log
 from ffnflow.settings.cards import ModelCard, Scale
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import Membrane, VolumeSource
-from ffnflow.volumes.blank import blank_in, steps_to_tissue
-from ffnflow.volumes.grey import fitted_scale, grey_around, grey_of, measured_box
+from ffnflow.volumes.blank import steps_to_tissue
+from ffnflow.volumes.grey import Grey, fitted_scale, grey_around, grey_of, measured_box
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume
 from ffnflow.volumes.references import split_options, split_reference, without_equalising
@@ -24,6 +24,8 @@ from ffnflow.volumes.volume import open_volume, read_mirrored
 _MOST_DIGESTED = 1 << 30  # voxels; more are too many to read twice
 _SHARE_OF_CACHE = 16
 _MEMBRANE_STDDEVS = 2.5  # below the mean grey value
+_PLACEHOLDER = (1, 1, 1)  # the voxel size that programs write when they know none
+_MOST_RESAMPLED = 8  # times, without the user's word
 _SECTIONS_APART = 1e4  # times as far as they are, so that nothing is near in another section
 
 
@@ -45,7 +47,9 @@ class Image:
         self.source, self._learnt = source, card.normalisation
         self._model: Any = card.model
         self.volume = NormalisedVolume(source, [], _SHARE_OF_CACHE)
-        self.own_voxel_size: VoxelSize = self.volume.voxel_size or card.voxel_size or (1, 1, 1)
+        stated = self.volume.voxel_size
+        self._states_size = bool(source.voxel_size) or stated not in (None, _PLACEHOLDER)
+        self.own_voxel_size: VoxelSize = stated or card.voxel_size or _PLACEHOLDER
         own_box, shape = self.volume.label_box, self._shape_for(card)
         self._place = own_box.shift(self.volume.offset)  # in the image's file
         self.is_resampled = shape != own_box.shape
@@ -55,13 +59,23 @@ class Image:
         self.voxel_size: VoxelSize = z, y, x
 
     def _shape_for(self, card: ModelCard) -> Vec3:
-        ours, shape = self.own_voxel_size, self.volume.label_box.shape
-        sizes = self._learnt.voxel_sizes or [card.voxel_size or ours]
-        factors = resampling_factors(self.source.image, ours, sizes, self._model.fov[0] == 1)
+        shape, learnt = self.volume.label_box.shape, self._learnt.voxel_sizes or [card.voxel_size]
+        sizes = [size for size in learnt if size and size != _PLACEHOLDER]
+        if not (self._states_size and sizes):
+            return shape
+        factors = resampling_factors(self.own_voxel_size, sizes, self._model.fov[0] == 1)
+        z, y, x = self.own_voxel_size
+        is_odd = max(factors.max(), 1 / factors.min()) > _MOST_RESAMPLED or z < min(y, x) / 2
+        if is_odd and not self.source.voxel_size:
+            raise UserError(
+                f"{self.source.image} states voxels of {show(self.own_voxel_size)} nm, and the "
+                f"model learnt ones of {show(sizes[0])} nm. If that is no slip of units, confirm "
+                "it with --voxel-size, or the volume's `voxel_size`. Else correct it there."
+            )
         return vec3(np.maximum(np.rint(factors * shape), 1))
 
     @functools.cached_property
-    def grey(self) -> Scale | None:
+    def grey(self) -> Grey:
         """A model that scaled each training volume by itself gets this one measured likewise."""
         if self._learnt.per_volume:
             return grey_of(self.volume.image_volume, measured_box(self.volume))
@@ -72,7 +86,7 @@ class Image:
         """For `volume.scales`. What the user has given counts before what is measured."""
         scales = [_as_given(fitted_scale(self.grey, self._learnt), self.source)]
         if membrane := self.source.membrane:
-            grey = grey_of(self.volume.channel_volumes[1], measured_box(self.volume), True)
+            grey = grey_of(self.volume.channel_volumes[1], measured_box(self.volume)).overall
             scales.append(_as_given(grey or Scale(mean=0, stddev=1), membrane))
         return scales
 
@@ -84,7 +98,7 @@ class Image:
         return fitted_scale(self.grey, self._learnt) != fitted_scale(None, self._learnt)
 
     def describe_fitting(self) -> str:
-        grey, sizes = self.grey, f"voxels of {show(self.own_voxel_size)} nm"
+        grey, sizes = self.grey.tissue, f"voxels of {show(self.own_voxel_size)} nm"
         values = f"grey values of {grey.mean:.4g} ± {grey.stddev:.4g}" if grey else "no tissue"
         if self.source.mean is not None or self.source.stddev:
             values += ", scaled as you asked"
@@ -94,9 +108,12 @@ class Image:
             values += ", like the model's"
         if self.is_resampled:
             sizes += f", resampled to {show(np.round(self.voxel_size, 1))} and back"
-        elif not self.volume.voxel_size:
+        elif not self._states_size:
             sizes = "no voxel size, so it is taken to be the model's"
-        return f"{self.source.image} has {values}, and {sizes}."
+        line = f"{self.source.image} has {values}, and {sizes}."
+        if blank := self.grey.voxels - self.grey.tissue_voxels:
+            line += f" About {blank / self.grey.voxels:.1%} of it is blank, and gets label 0."
+        return line
 
     def read(self, box: Box) -> np.ndarray:
         """float32 (z, y, x, channels), mirrored beyond the volume's box."""
@@ -120,8 +137,7 @@ class Image:
         return self._blank(box) | self.volume.excluded(box)
 
     def _blank(self, box: Box) -> np.ndarray:
-        image = self.volume.image_volume
-        return blank_in(image.read, image.box, box.shift(self.volume.offset))
+        return self.volume.image_volume.blank_in(box.shift(self.volume.offset))
 
     def _gaps(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """What is blank for good, and for voxels of lost sections the step to their stand-ins."""
@@ -140,8 +156,8 @@ class Image:
         for step in (-1, 1):
             if (lost := steps == step).any():
                 channels[lost] = self.volume.channels(box.shift((step, 0, 0)))[lost]
-        if self.grey and blank.any():
-            dark, scale = self.grey.mean - _MEMBRANE_STDDEVS * self.grey.stddev, self.scales[0]
+        if (grey := self.grey.tissue) and blank.any():
+            dark, scale = grey.mean - _MEMBRANE_STDDEVS * grey.stddev, self.scales[0]
             channels[blank, 0] = (dark - scale.mean) / scale.stddev
         return channels
 
@@ -178,6 +194,7 @@ class Image:
             "the grey scale": [[one.mean, one.stddev] for one in self.scales],
             "the resampling": self.box.shape,
             "equalising": volume.image_volume.is_equalised,
+            "blank space": volume.image_volume.may_be_blank,
         }
         if volume.label_box.voxels <= _MOST_DIGESTED:
             plain = source.model_copy(update={"image": without_equalising(source.image)})

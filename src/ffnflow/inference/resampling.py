@@ -6,17 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from ffnflow.errors import UserError
-from ffnflow.geometry import Box, VoxelSize, has_thick_sections, show, vec3
+from ffnflow.geometry import Box, VoxelSize, has_thick_sections, vec3
 from ffnflow.volumes.volume import Reader, read_indexed
 
 _AT_ONCE = (32, 256, 256)  # source voxels
-_SAME_SIZE, _SAME_THICKNESS, _MOST = 1.1, 1.5, 32  # ratios of voxel sizes
+_SAME_SIZE, _SAME_THICKNESS = 1.1, 1.5  # ratios of voxel sizes
 
 
-def resampling_factors(
-    name: str, ours: VoxelSize, learnt: Sequence[VoxelSize], is_flat: bool
-) -> np.ndarray:
+def resampling_factors(ours: VoxelSize, learnt: Sequence[VoxelSize], is_flat: bool) -> np.ndarray:
     """The model's voxels in one of ours, along each axis, at the closest size that it learnt."""
     closest = min(learnt, key=lambda size: np.abs(np.log(np.divide(ours, size))).sum())
     factors = np.divide(ours, closest)
@@ -25,11 +22,6 @@ def resampling_factors(
     are_thick = has_thick_sections(ours) and has_thick_sections(closest)
     if is_flat or (are_thick and ratios[0] <= _SAME_THICKNESS):
         ratios[0] = 1
-    if ratios.max() > _MOST:
-        raise UserError(
-            f"{name} has voxels of {show(ours)} nm, and the model learnt ones of {show(closest)} "
-            "nm. If that is no slip of units, use another scale of the image."
-        )
     return np.where(ratios <= _SAME_SIZE, 1, factors)
 
 

@@ -15,7 +15,7 @@ from ffnflow.artifacts.statistics import VolumeStatistics, measure
 from ffnflow.artifacts.training import Training
 from ffnflow.errors import UserError
 from ffnflow.planning.plan import Plan
-from ffnflow.settings.jobs import CoordinateJob, Job, StatisticsJob, TrainJob
+from ffnflow.settings.jobs import CoordinateJob, Job, StagingJob, StatisticsJob, TrainJob
 from ffnflow.tasks.provenance import as_trained_on, training_provenance
 from ffnflow.volumes.headers import Header
 
@@ -107,7 +107,8 @@ class _Forecast:
     def _find_statistics(self, volume: str) -> VolumeStatistics | None:
         """Voxels that cannot be read here are taken to be as they were last measured."""
         header = self._plan.headers[volume]
-        is_stale = header.staged or _objections(self._plan.job(StatisticsJob.rule, volume).job)
+        jobs = [StagingJob, StatisticsJob] if header.staged else [StatisticsJob]
+        is_stale = any(_objections(self._plan.job(one.rule, volume).job) for one in jobs)
         sources = header.given.references.keys() - self._plan.config.links(header.given).keys()
         is_equalised_later = header.is_equalised and header.staged
         is_readable = sources <= header.arrays.keys() and not is_equalised_later

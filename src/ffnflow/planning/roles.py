@@ -54,9 +54,16 @@ def _checks_of(header: Header, runs: Sequence[PlannedRun], config: Config) -> La
     )
 
 
+def _may_overlap(a: Header, b: Header) -> bool:
+    """Skeletons run through a whole image. `exclude` keeps them off the training labels."""
+    traced = [header.row for header in (a, b) if not header.row.labels]
+    is_training = "train" in (a.row.role, b.row.role)
+    return any(row.exclude or not is_training for row in traced)
+
+
 def _may_be_copies(a: Header, b: Header) -> bool:
     is_alike = bool(a.arrays and b.arrays) and a.image_shape == b.image_shape
-    return is_alike and (a.labelled_box & b.labelled_box).voxels > 0
+    return is_alike and not _may_overlap(a, b) and (a.labelled_box & b.labelled_box).voxels > 0
 
 
 def _as_lookalike(header: Header) -> VolumeSource:
@@ -86,11 +93,12 @@ def _overlaps(headers: Sequence[Header], key: str) -> Iterator[str]:
         by_role = [[one for one in sharing if one.row.role == role] for role in _ROLES]
         for earlier, later in itertools.combinations(by_role, 2):
             for a, b in itertools.product(earlier, later):
-                if _share_voxels(a, b, key):
+                if _share_voxels(a, b, key) and not _may_overlap(a, b):
                     yield (
                         f"The {a.row.role} volume {a.row.name!r} ({a.labelled_box}) and the "
                         f"{b.row.role} volume {b.row.name!r} ({b.labelled_box}) share voxels, so "
-                        "the scores would look better than they are. Give each its own `box`."
+                        "the scores would look better than they are. Give each its own `box`, or "
+                        "give a volume of skeletons an `exclude` that covers the other."
                     )
                     return  # one mistake may make thousands of such pairs
 

@@ -10,9 +10,10 @@ from ffnflow.runtime.machine import Machine
 from ffnflow.runtime.progress import Progress
 from ffnflow.settings.jobs import StagingJob
 from ffnflow.settings.volumes import box_in
+from ffnflow.volumes.preparation import EQUALISED, NEVER_BLANK
 from ffnflow.volumes.volume import open_volume
 
-_KEPT = ("resolution", "voxel_size", "offset", "equalised", "bounding_boxes", "image_")
+_KEPT = (EQUALISED, NEVER_BLANK, "bounding_boxes", "image_")
 _SHARD = (layout.STAGED_SECTIONS, 1024, 1024)
 
 
@@ -28,6 +29,8 @@ def stage_volume(job: StagingJob, machine: Machine) -> None:
                 for name, value in volume.attributes.items()
                 if name.startswith(_KEPT)
             }
+            place = {"resolution": volume.voxel_size, "offset": volume.offset_nm}
+            attributes |= {name: triple for name, triple in place.items() if triple}
             header = volume.shape, volume.dtype.name, _SHARD, attributes
             stored = zarrs.create_sharded_array(folder / key, *header)
             slabs = [slab & box for slab in volume.box.blocks((_SHARD[0], *volume.shape[1:]))]

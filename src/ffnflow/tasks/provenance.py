@@ -65,7 +65,7 @@ def _normalisation(
     images = [one.channels[0] for one in statistics]
     given = all(None not in (one.source.mean, one.source.stddev) for one in statistics)
     fixed = given or (inherited and not inherited.per_volume)
-    greys = [one.grey for one in statistics if one.grey]
+    greys = [one.grey.tissue for one in statistics if one.grey and one.grey.tissue]
     sizes = sorted({one.voxel_size for one in statistics if one.voxel_size})
     scale = _average(images)
     return Normalisation(

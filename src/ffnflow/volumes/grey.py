@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from ffnflow.geometry import Box, Tiles, add, half, vec3
+from ffnflow.settings.base import Settings
 from ffnflow.settings.cards import Normalisation, Scale
-from ffnflow.volumes.blank import blank_in
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.volume import Volume
 
@@ -20,41 +20,63 @@ _ENOUGH_VOXELS = 1 << 22
 # Grey values that differ by less than this share of their spread are alike. The second is for a
 # model whose own are only guessed.
 _ALIKE, _ROUGHLY_ALIKE = 0.1, 0.75
-_USUAL_IN_8_BITS = Scale(mean=128, stddev=40)
+_WHITES = (1, 255, 65535)
+_ROUNDING = 1e-12
+
+_Moments = tuple[int, float, float]  # the number, mean and variance of some values
 
 
-def grey_in(
-    image: Volume, boxes: Iterable[Box], with_blank: bool = False
-) -> tuple[Scale | None, int]:
-    """The mean and stddev of the voxels that are not blank, if they vary; and their number."""
-    parts = []  # the number, mean and variance of each section's
+class Grey(Settings):
+    """Means and standard deviations. None stands for values that do not vary."""
+
+    tissue: Scale | None
+    overall: Scale | None  # with the blank voxels
+    tissue_voxels: int
+    voxels: int
+
+
+def grey_in(image: Volume, boxes: Iterable[Box]) -> Grey:
+    of_tissue, of_all = list[_Moments](), list[_Moments]()
     for box in boxes:
-        voxels = image.read(box)
-        tissue = np.isfinite(voxels)
-        if not with_blank:
-            tissue &= ~blank_in(image.read, image.box, box)
-        sections = (one[kept].astype(float) for one, kept in zip(voxels, tissue, strict=True))
-        parts += [(len(one), one.mean(), one.var()) for one in sections if len(one)]
-    if not parts:
-        return None, 0
+        for section, blank in zip(image.read(box), image.blank_in(box), strict=True):
+            is_number = np.isfinite(section)
+            of_all.append(_moments(section[is_number]))
+            of_tissue.append(_moments(section[is_number & ~blank]) if blank.any() else of_all[-1])
+    return Grey(
+        tissue=_pooled(of_tissue),
+        overall=_pooled(of_all),
+        tissue_voxels=sum(count for count, _, _ in of_tissue),
+        voxels=sum(count for count, _, _ in of_all),
+    )
+
+
+def _moments(values: np.ndarray) -> _Moments:
+    if not len(values):
+        return 0, 0, 0
+    return len(values), values.mean(dtype=float), values.var(dtype=float)
+
+
+def _pooled(parts: list[_Moments]) -> Scale | None:
     counts, means, variances = np.transpose(parts)
+    if not counts.any():
+        return None
     mean = np.average(means, weights=counts)
     stddev = math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
-    return _rounded(mean, stddev) if stddev else None, int(counts.sum())
+    return _rounded(mean, stddev) if stddev > _ROUNDING * abs(mean) else None
 
 
-def grey_of(image: Volume, box: Box, with_blank: bool = False) -> Scale | None:
+def grey_of(image: Volume, box: Box) -> Grey:
     """Of a sample, if the box is large."""
     tiles = Tiles(box, _TILE)
     for most in _SAMPLES:
         chosen = sorted(random.Random(0).sample(range(len(tiles)), min(most, len(tiles))))
-        grey, voxels = grey_in(image, (tiles[index] for index in chosen), with_blank)
-        if voxels >= _ENOUGH_VOXELS or most >= len(tiles):
+        grey = grey_in(image, (tiles[index] for index in chosen))
+        if grey.tissue_voxels >= _ENOUGH_VOXELS or most >= len(tiles):
             break
     return grey
 
 
-def grey_around(image: Volume, box: Box) -> Scale | None:
+def grey_around(image: Volume, box: Box) -> Grey:
     """With its surroundings, so that parts of one image measure alike."""
     size = vec3(map(min, map(max, box.shape, _LEAST_REGION), image.shape))
     start = np.subtract(add(box.start, half(box.shape)), half(size))
@@ -67,18 +89,21 @@ def measured_box(volume: LabelledVolume) -> Box:
     return (volume.label_box.grow(_CONTEXT) & volume.image_box).shift(volume.offset)
 
 
-def fitted_scale(grey: Scale | None, model: Normalisation) -> Scale:
+def fitted_scale(grey: Grey | None, model: Normalisation) -> Scale:
     """With it, tissue of these grey values looks to the network as its training images did."""
     own = Scale(mean=model.mean, stddev=model.stddev)
-    if grey is None:
+    if not (grey and grey.tissue and grey.overall):
         return own
+    if not model.grey and _are_alike(grey.overall, own, _ALIKE):
+        # A model of format version 1 measured blank space too, and this looks like its volume.
+        return grey.overall if model.per_volume else own
     if model.per_volume:
-        return grey
+        return grey.tissue
     learnt, tolerance = _learnt_greys(model)
-    if any(_are_alike(grey, one, tolerance) for one in learnt):
+    if any(_are_alike(grey.tissue, one, tolerance) for one in learnt):
         return own
-    gain = grey.stddev / learnt[0].stddev
-    return _rounded(grey.mean + gain * (model.mean - learnt[0].mean), gain * model.stddev)
+    gain = grey.tissue.stddev / learnt[0].stddev
+    return _rounded(grey.tissue.mean + gain * (model.mean - learnt[0].mean), gain * model.stddev)
 
 
 def _learnt_greys(model: Normalisation) -> tuple[list[Scale], float]:
@@ -86,12 +111,14 @@ def _learnt_greys(model: Normalisation) -> tuple[list[Scale], float]:
     own = Scale(mean=model.mean, stddev=model.stddev)
     if model.grey:
         return [model.grey], _ALIKE
-    if not (model.mean.is_integer() and model.stddev.is_integer()):  # so they were measured
+    was_typed = all(float(f"{n:.4g}") == n for n in (own.mean, own.stddev))
+    if not was_typed:
         return [own], _ALIKE
-    if model.mean > model.stddev:  # such as 128 and 33
+    if own.mean > 2.5 * own.stddev:  # such as 128 and 33
         return [own], _ROUGHLY_ALIKE
-    filling_its_range = Scale(mean=model.mean + model.stddev / 2, stddev=model.stddev / 6)
-    return [_USUAL_IN_8_BITS, own, filling_its_range], _ROUGHLY_ALIKE  # such as 0 and 255
+    # Such as 0 and 255, which tell only the range. A usual micrograph fills its middle.
+    white = min(_WHITES, key=lambda one: abs(math.log(one / own.stddev)))
+    return [Scale(mean=white / 2, stddev=white / 6), own], _ROUGHLY_ALIKE
 
 
 def _are_alike(a: Scale, b: Scale, tolerance: float) -> bool:

@@ -52,7 +52,7 @@ class LabelledVolume:
     def _open(self, cache_bytes: int) -> None:
         source = self.source
         self._image = open_volume(source.image, cache_bytes).as_image()
-        self._labels = self._image.blank()  # with skeletons alone, or no truth at all
+        self._labels = self._image.zeros()  # with skeletons alone, or no truth at all
         if source.labels:
             self._labels = check_labels(open_volume(source.labels, cache_bytes))
         self.voxel_size = source.voxel_size or self._image.voxel_size or self._labels.voxel_size
@@ -182,7 +182,7 @@ class LabelledVolume:
     def on_blank_image(self, box: Box, labels: np.ndarray) -> np.ndarray:
         """Where the labels already read for this box claim an object, but the image is blank."""
         found, inside = np.zeros(box.shape, bool), box & self.label_box
-        if inside.voxels:
+        if inside.voxels and self._image.may_be_blank:
             found[inside.slices_in(box)] = blank_in(self.image, self.image_box, inside)
         return found & (labels != 0)
 

@@ -52,6 +52,8 @@ def start_in(volume: Volume, frame: Volume, voxel_size: VoxelSize | None) -> Vec
             f"{volume.reference} {show(ours)} nm. Use one scale, or correct the attribute."
         )
     has_same_shape = volume.shape == frame.shape
+    if origin is not None and _is_of_unplaced_image(volume):
+        return origin
     if volume.offset_nm is None or frame.offset_nm is None:
         if origin is not None:
             return origin
@@ -72,6 +74,12 @@ def start_in(volume: Volume, frame: Volume, voxel_size: VoxelSize | None) -> Vec
     if has_same_shape and is_within_half_a_voxel(origin_nm, corner_nm, size):
         return 0, 0, 0
     return voxels_between(origin_nm, corner_nm, size)
+
+
+def _is_of_unplaced_image(result: Volume) -> bool:
+    """Our results always state an offset. Where their image did not, it tells nothing new."""
+    corner_nm = np.multiply(result.attributes["image_origin"], result.voxel_size or 0)
+    return bool(np.allclose(result.offset_nm or 0, corner_nm))
 
 
 def is_within_half_a_voxel(a_nm: VoxelSize, b_nm: VoxelSize, size: VoxelSize) -> bool:

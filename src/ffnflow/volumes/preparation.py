@@ -12,9 +12,10 @@ from ffnflow.geometry import Box, vec3
 from ffnflow.volumes.blank import blank_in
 from ffnflow.volumes.formats.sections import by_section
 from ffnflow.volumes.formats.stored import Stored
+from ffnflow.volumes.ids import RESERVED_IDS
 
 EQUALISED = "equalised"  # an attribute
-UNKNOWN_ID = 2**64 - 1  # one of those that CREMI and Paintera reserve
+NEVER_BLANK = "never_blank"  # an attribute
 
 _CLAHE_WINDOW, _CLAHE_CLIP = 128, 0.01
 
@@ -90,7 +91,7 @@ def shifted(stored: Stored, sections: int, reference: str) -> Stored:
 
     def read(at: tuple[slice, ...]) -> np.ndarray:
         source = Box.of_slices(at).shift((-sections, 0, 0))
-        ids, inside = np.full(source.shape, UNKNOWN_ID, np.uint64), source & whole
+        ids, inside = np.full(source.shape, max(RESERVED_IDS), np.uint64), source & whole
         if inside.voxels:
             ids[inside.slices_in(source)] = labels.read_slices(inside.slices)
         return ids
@@ -139,9 +140,8 @@ def equalised(stored: Stored, cache_bytes: int) -> Stored:
             return np.zeros(plane, np.uint8)
         window = np.minimum(plane, _CLAHE_WINDOW)
         result = equalize_adapthist((section - section.min()) / spread, window, _CLAHE_CLIP)
-        result[blank_in(lambda box: section[None][box.slices], whole, whole)[0]] = (
-            0  # it stays blank
-        )
+        if NEVER_BLANK not in stored.attributes:  # blank space has to stay even
+            result[blank_in(lambda box: section[None][box.slices], whole, whole)[0]] = 0
         return np.rint(255 * result).astype(np.uint8)
 
     read = by_section(load, math.prod(plane), cache_bytes)

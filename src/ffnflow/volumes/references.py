@@ -10,11 +10,12 @@ _FORMS = (
     r"scale *= *\d+",
     r"equali[sz]e",
     r"bad *=[\d ,]+",
+    r"blank *= *none",
     r"flip *= *[zyx]+",
     r"shift *= *[-+]?\d+",
 )
 _OPTION = re.compile(rf" *\[ *({'|'.join(_FORMS)}) *\]$")
-OPTIONS = "[2], [scale=1], [equalise], [bad=17 40], [flip=z] and [shift=-1]"
+OPTIONS = "[2], [scale=1], [equalise], [bad=17 40], [blank=none], [flip=z] and [shift=-1]"
 HEADERS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json", "info")
 
 
@@ -24,6 +25,7 @@ class Options:
     scale: int | None = None
     equalise: bool = False
     bad: tuple[int, ...] = ()  # sections
+    never_blank: bool = False
     flip: str = ""  # the axes to reverse
     shift: int = 0  # sections
 
@@ -43,6 +45,8 @@ def _with_option(options: Options, text: str) -> Options:
         return replace(options, scale=int(value)) if options.scale is None else options
     if key == "bad":
         return replace(options, bad=(*options.bad, *map(int, re.findall(r"\d+", value))))
+    if key == "blank":
+        return replace(options, never_blank=True)
     if key == "flip":
         axes = set(options.flip) ^ set(value)  # a second flip undoes the first
         return replace(options, flip="".join(axis for axis in "zyx" if axis in axes))

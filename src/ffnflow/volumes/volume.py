@@ -13,6 +13,7 @@ from ffnflow.geometry import Box, Vec3, VoxelSize, show, vec3
 from ffnflow.settings import limits
 from ffnflow.volumes import preparation
 from ffnflow.volumes.axes import as_zyx
+from ffnflow.volumes.blank import blank_in
 from ffnflow.volumes.formats.chunked import is_chunked, open_chunked
 from ffnflow.volumes.formats.hdf5 import open_hdf5
 from ffnflow.volumes.formats.sections import TIFF_SUFFIXES, open_sections, section_files
@@ -98,12 +99,20 @@ class Volume(Stored):
             raise_if_passing(error)
             raise UserError(f"Cannot read {box} of {self.reference}: {error}") from None
 
-    def blank(self) -> "Volume":
+    @property
+    def may_be_blank(self) -> bool:
+        return preparation.NEVER_BLANK not in self.attributes
+
+    def blank_in(self, box: Box) -> np.ndarray:
+        if not self.may_be_blank:
+            return np.zeros(box.shape, bool)
+        return blank_in(self.read, self.box, box)
+
+    def zeros(self) -> "Volume":
         """A volume of this shape that is 0 everywhere."""
         zeros = np.broadcast_to(np.uint8(0), self.shape)
         stored = Stored(self.shape, zeros.dtype, lambda at: zeros[at].copy(), {})
         return Volume(reference=self.reference, **vars(stored))
-
 
     def _triple(self, key: str) -> VoxelSize | None:
         if key not in self.attributes:
@@ -179,6 +188,8 @@ def open_volume(reference: str, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Volum
         raise UserError(stored.absence)
     if options.scale and not stored.levels:
         raise UserError(f"{reference}: that array has only one scale.")
+    if options.never_blank:
+        stored = replace(stored, attributes={**stored.attributes, preparation.NEVER_BLANK: True})
     if options.bad:
         stored = preparation.with_sections_replaced(stored, options.bad, reference)
     if options.equalise:
