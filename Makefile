@@ -19,9 +19,9 @@ demo: setup
 test: setup
 	$(BIN)/pytest
 
-# All but the whole workflows and the cluster.
+# All but the whole workflows, the cluster and a few slow tests.
 test-fast: setup
-	$(BIN)/pytest --ignore=tests/system
+	$(BIN)/pytest --ignore=tests/system -m "not slow" --numprocesses=2
 
 # `make bench VOLUME=data/fib25/training_sample2.h5` repeats the first table of docs/speed.md.
 bench: setup

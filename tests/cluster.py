@@ -11,6 +11,7 @@ import yaml
 from support import BIN, PREPARE, ROOT, run, wait_for
 
 QUICK_POLLS = ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
+QUICK_POLLS.append("--latency-wait=2")  # all nodes have one file system
 
 
 class Slurm:

@@ -72,6 +72,6 @@ def arrays_of(path):
     return {name: group[name][...] for name in names}
 
 
-def in_blocks(model, volume, output, **options):
-    in_process("segment", model, f"{volume}:raw", output, **options)
+def in_blocks(model, volume, output, dataset="raw", **options):
+    in_process("segment", model, f"{volume}:{dataset}", output, **options)
     return arrays_of(output)

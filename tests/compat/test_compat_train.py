@@ -251,6 +251,7 @@ def test_the_original_tools_files_work_as_they_are(job, data):
     )
 
 
+@pytest.mark.slow
 def test_under_mpiexec_the_steps_are_divided_and_the_rate_multiplied(job):
     output = ffnflow("compat", "train", *arguments(max_steps=20), "--noshuffle_moves", ranks=2)
     assert "Training to step 10 at the rate 0.002" in output and "horovod" in output

@@ -158,6 +158,7 @@ def test_what_is_refused(segmentation, neurites, tmp_path):
             run(source, tmp_path / name, **settings)
 
 
+@pytest.mark.slow
 def test_neuroglancer_draws_an_image_an_export_and_the_truth(neurites, tmp_path):
     shutil.copy(neurites, tmp_path / "em.h5")
     run(f"{neurites}:labels", tmp_path / "neurons", format="precomputed", kind="labels", meshes=[])

@@ -31,6 +31,8 @@ from ffnflow.tasks.ffn import flood_network as flood_network_module
 from ffnflow.tasks.ffn.flood_network import flood_network
 from ffnflow.tasks.ffn.network import build_network
 
+AS_IDS = {"dataset": "raw[blank=none]", "mean": 0, "stddev": 1}  # which the oracle reads
+
 
 @pytest.fixture
 def flooder(tmp_path, monkeypatch):
@@ -75,7 +77,7 @@ def test_a_tube_through_eight_blocks_has_one_id_and_equal_local_ids_stay_apart(f
         labels[tuple(slice(min(p, q), max(p, q) + 5) for p, q in zip(a, b, strict=True))] = 1
     labels[:4, :5, :6], labels[:4, :5, -6:] = 2, 3  # each is the first of its block
     volume = write_volume(tmp_path / "v.h5", raw=labels)
-    found = in_blocks(flooder, volume, tmp_path / "out.zarr", block=(12, 14, 16))
+    found = in_blocks(flooder, volume, tmp_path / "out.zarr", block=(12, 14, 16), **AS_IDS)
     assert np.unique(found["fragments"]).tolist() == list(range(11))
     assert found["fragments"].dtype == np.uint64 and found["labels"].max() == 3
     assert voi(labels, found["labels"]) == pytest.approx((0, 0), abs=1e-9)
@@ -89,7 +91,7 @@ def test_an_oracle_gives_the_true_objects_in_a_box(flooder, tmp_path, seed, batc
     excluded[:, :2] = True
     volume = write_volume(tmp_path / "v.h5", raw=labels, no=excluded)
     source = {"box": "1:,:,3:", "exclude": f"{volume}:no"}
-    options = {**source, "block": (9, 13, 15), "batch_size": batch_size}
+    options = {**source, **AS_IDS, "block": (9, 13, 15), "batch_size": batch_size}
     found = in_blocks(flooder, volume, tmp_path / "out.zarr", **options)["labels"]
     split, merge = voi(labels[1:, 2:, 3:], found[:, 2:])
     assert split < 0.02 and merge < 0.02 and not found[:, :2].any()
@@ -150,6 +152,7 @@ def test_stops_and_a_full_disk_lose_no_finished_block(model, neurites, calm, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["out.zarr"]
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_and_a_new_threshold_runs_no_network(
     model, neurites, calm, tmp_path, monkeypatch
 ):

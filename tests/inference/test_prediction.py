@@ -120,6 +120,7 @@ def test_too_little_context_leaves_seams(flat):
     assert abs(call(flat, context=(0, 2, 2))["probabilities"][:] - in_one_pass(flat)).max() > 1e-2
 
 
+@pytest.mark.slow
 def test_two_ranks_go_on_from_a_killed_job_and_equal_one_pass(flat):
     command = ["predict", "model", "em.h5", "out.zarr", "--tile=1,4,4", "--probabilities"]
     unfinished, journals = layout.unfinished(flat / "out.zarr"), "*/.work/network/done-*"
@@ -161,7 +162,7 @@ def test_a_finished_prediction_is_made_again_only_if_something_has_changed(flat)
 def test_blank_tiles_are_skipped_on_request(flat):
     image = IMAGE.copy()
     image[:2, :8, :12] = 250
-    write_volume(flat / "em.h5", raw=image)
+    write_volume(flat / "em.h5", (40, 4, 4), raw=image)
     full, skipped = call(flat, "full.zarr"), call(flat, blank_variance=0)
     expected = full["probabilities"][:]
     assert expected[:2, :8, :12, 0].max() < 1

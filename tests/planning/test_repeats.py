@@ -13,6 +13,7 @@ from ffnflow.planning.repeats import repeated_trainings
 from ffnflow.settings.yaml_files import read_yaml
 
 ADDED = {"name": "added", "role": "train", "image": "em.h5:raw", "labels": "em.h5:labels"}
+ADDED["box"] = ":28,:,:"
 CURE = "`sampling: {volumes: [a, b]}`"
 
 

@@ -154,6 +154,7 @@ def test_kills_between_new_checkpoints_never_use_up_the_retries(project, monkeyp
         assert fail(place, planned, "FAILED")
 
 
+@pytest.mark.slow
 def test_a_change_to_the_site_reruns_nothing(project):
     project.command("run", "coordinates")
     profile = shutil.copytree(SHIPPED, project.folder / "slurm")

@@ -1,5 +1,6 @@
 import gzip
 import json
+import shutil
 import tracemalloc
 from collections import Counter
 
@@ -179,6 +180,7 @@ def test_one_two_and_three_ranks_write_the_same_records(project, tmp_path):
         records = [gzip.decompress((manifest.parent / name).read_bytes()) for name in shards]
         outputs.append((manifest.read_text(), records))
         (manifest.parent / "coordinates-00009-of-00010.tfrecord.gz").touch()  # a stale shard
+        shutil.rmtree(project.folder / "results/provenance/build_coordinates")
     assert outputs[0] == outputs[1] == outputs[2]
     assert len(shards) > 3 and set(list(shards.values())[:-1]) == {65_536}
 

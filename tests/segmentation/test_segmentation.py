@@ -128,6 +128,7 @@ def test_filling_by_blocks_finds_a_nearest_segment(seed):
         ("segment", [0.8987, 0.9184, 0.1574], 1e-4),
     ],
 )
+@pytest.mark.slow
 def test_the_published_segmentation_has_its_known_scores(data, way, expected, tolerance):
     paths = (
         data / "fib25/training_sample2.h5:labels",

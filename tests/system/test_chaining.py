@@ -30,7 +30,7 @@ def chained(project, tissue):
 @pytest.fixture(scope="module")
 def _finished(tmp_path_factory, neurites, tissue):
     project = chained(Project(tmp_path_factory.mktemp("chained"), neurites), tissue)
-    project.command("run")
+    project.update()
     return project
 
 

@@ -40,10 +40,17 @@ class Trainer:
     @contextmanager
     def paused(self):
         """So that the training cannot finish before a slow fault arrives."""
-        os.kill(self.pid, signal.SIGSTOP)
+        self._stop()
         yield
         with suppress(ProcessLookupError):  # SLURM sends a CONT of its own before each signal
             os.kill(self.pid, signal.SIGCONT)
+
+    def has_a_signal(self):
+        """It waits for the paused process, unless SLURM has woken that."""
+        with suppress(OSError):
+            status = Path(f"/proc/{self.pid}/status").read_text()
+            return not ("State:\tT" in status and re.search(r"ShdPnd:\t0+\n", status))
+        return True
 
     def hold_job(self, slurm):
         """A job that ends within its grace time counts as failed, and not as preempted."""
@@ -54,22 +61,24 @@ class Trainer:
 
     def stop_in_a_write(self):
         def writing():
-            os.kill(self.pid, signal.SIGSTOP)
-            wait_for(
-                lambda: "\nState:\tT" in Path(f"/proc/{self.pid}/status").read_text(), "a stop"
-            )
+            self._stop()
             if list(self.project.path("checkpoints").glob("*/.step-*.partial")):
                 return True
             return os.kill(self.pid, signal.SIGCONT)
 
         wait_for(writing, "a checkpoint write")
 
+    def _stop(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        wait_for(lambda: "State:\tT" in Path(f"/proc/{self.pid}/status").read_text(), "a stop")
+
 
 def long_run(project, workers):
+    steps = 400 if workers == 1 else 120  # ranks that share cores wait long for each other
     records = {"checkpoint_steps": 2, "curve_steps": 7, "keep_recent": 2}
     project.set_run(backend__intra_threads=1)  # threads change the order of sums
     return project.set_run(
-        steps=400, workers=workers, records=records, optimizer__learning_rate=0.01
+        steps=steps, workers=workers, records=records, optimizer__learning_rate=0.01
     )
 
 
@@ -78,7 +87,8 @@ def assert_undisturbed(project, calm):
     ours, theirs = (
         pd.read_csv(one.path("curve.csv")).drop(columns="seconds") for one in (project, calm)
     )
-    assert ours.step.tolist() == [*range(7, 400, 7), 400]
+    steps = project.config["runs"]["tiny"]["steps"]
+    assert ours.step.tolist() == [*range(7, steps, 7), steps]
     pd.testing.assert_frame_equal(ours, theirs, atol=1e-4)
     assert not list(project.path("checkpoints").glob("*/.*.partial"))
 
@@ -95,8 +105,11 @@ def test_two_workers_outlast_time_limits_a_cancel_and_a_killed_rank(project, neu
         with trainer.paused():  # SLURM looks at time limits every 30 s
             slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")
             wait_for(lambda: not Path(f"/proc/{trainer.pid}").exists(), "the warning")
-        slurm("scancel", "--signal=USR1", trainer.next_job())  # the same warning, without the wait
-        slurm("scancel", trainer.next_job())
+        for options in (["--signal=USR1"], []):  # the first is the same warning, without the wait
+            job = trainer.next_job()
+            with trainer.paused():
+                slurm("scancel", *options, job)
+                wait_for(trainer.has_a_signal, "the signal")
         trainer.next_job()
         os.kill(trainer.pid, signal.SIGKILL)
         assert snakemake.wait(600) == 0

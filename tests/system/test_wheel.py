@@ -19,7 +19,11 @@ def test_two_workers_reach_a_report(project, neurites, tmp_path):
     for row in project.config["volumes"]:
         row.update(image=f"{name}:raw", labels=f"{name}:labels")
     command = [environment / "bin/ffnflow", "run", project.set_run(workers=2).write()]
-    said = run(*command, cwd=project.folder, env=os.environ | {"PATH": os.defpath})
+    said = run(
+        *command,
+        cwd=project.folder,
+        env=os.environ | {"PATH": os.defpath, "PYTHONDONTWRITEBYTECODE": ""},
+    )
     summary = project.summary()["tiny"]
     assert (summary["workers"], summary["backend"]) == (2, "mpi") and "Backend: mpi" in said
     report = (project.folder / "results/report.html").read_text()

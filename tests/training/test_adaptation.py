@@ -88,6 +88,7 @@ def test_fine_tuning_starts_from_the_models_weights_and_settings(project, model)
     )  # other weights, another training
 
 
+@pytest.mark.slow
 def test_the_published_model_can_be_evaluated(project, data):
     facts = {"fov": 33, "deltas": 8, "mean": 128, "stddev": 33, "voxel_size": None}
     import_checkpoint(

@@ -36,6 +36,7 @@ def test_the_default_step_learns_nearly_what_the_plain_one_does(plain, gpu, proj
     assert 1e-6 < abs(ours - theirs).max() / abs(theirs).max() < 0.03
 
 
+@pytest.mark.slow
 def test_two_ranks_average_outside_the_compiled_step(plain, project):
     project.set_run(
         optimizer=SGD, workers=2, batch_size=1, backend={"name": "horovod", "xla": True}
@@ -57,6 +58,7 @@ def test_two_ranks_average_outside_the_compiled_step(plain, project):
         ({"model": TRACER, "loss": {"name": "boundary"}}, False),
     ],
 )
+@pytest.mark.slow
 def test_variants_train_and_keep_the_canvas_in_float32(gpu, settings, is_compiled):
     run, rng = FfnRun(**settings), np.random.default_rng(0)
     task, geometry = trainable_of(run), run.geometry

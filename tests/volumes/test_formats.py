@@ -341,6 +341,7 @@ def test_equalising_undoes_a_sections_contrast_and_the_model_remembers(project, 
 @pytest.mark.parametrize(
     ("form", "first"), [("tiffs", "stage_volume"), ("zarr2", "measure_volume")]
 )
+@pytest.mark.slow
 def test_a_changed_section_or_chunk_reruns_what_depends_on_it(project, neurites, form, first):
     path = save(form, project.folder / "image", read(f"{neurites}:raw"))
     target = "results/volumes/a.json"

@@ -76,6 +76,7 @@ REDUCED_FOVS = {"a": [30, 214, 214], "b": [1, 52, 52], "c": 44, "d": [8, 16, 16]
 
 
 @pytest.mark.parametrize("name", "abcdef")
+@pytest.mark.slow
 def test_each_published_pipeline_trains_and_writes_its_snapshot(project, data, name):
     (project.folder / "data").symlink_to(data)
     project.config = read_yaml(ROOT / f"config/examples/affinity_{name}.yaml")
@@ -151,6 +152,7 @@ def test_a_step_that_overflows_float16_is_taken_again_at_a_lower_scale(affinity)
     assert affinity.train().weights()["head/kernel"].any()
 
 
+@pytest.mark.slow
 def test_a_loaders_error_ends_both_ranks_with_its_cause(affinity):
     affinity.set(volumes__0__ignore_ids=list(range(2, 999))).set_run(workers=2)
     affinity.set_run(sampling__min_labelled=1, backend={"loaders": 2, "name": "mpi"})

@@ -111,6 +111,7 @@ def test_a_mask_run_takes_a_network_of_ones_own_and_can_be_fine_tuned(masks):
     assert_same_arrays(masks.weights("more"), masks.weights("tiny"), 2e-3)
 
 
+@pytest.mark.slow
 def test_the_vnc_example_runs_on_its_volume(project, data):
     (project.folder / "data").symlink_to(data)
     project.config = read_yaml(ROOT / "config/examples/vnc_mask.yaml")
@@ -141,6 +142,7 @@ def test_the_original_flags_keep_their_defaults_and_axis_order():
         MaskFlags.parse("train_mask", arguments(model_name="unets.unet2d")).run(1)
 
 
+@pytest.mark.slow
 def test_a_job_script_trains_a_model_that_predicts(tmp_path, tissue):
     with contextlib.chdir(tmp_path), h5py.File(tissue) as file:
         (tmp_path / "tissue.h5").symlink_to(tissue)
