@@ -89,8 +89,8 @@ def test_a_little_tissue_in_a_large_blank_volume_is_found_and_measured_alone(tmp
 @pytest.mark.parametrize(
     ("model", "grey", "expected"),
     [
-        ({"mean": 130.2, "stddev": 33.4}, (132, 33), (130.2, 33.4)),
-        ({"mean": 130.2, "stddev": 33.4}, (150, 40), (150, 40)),
+        ({"mean": 130.217, "stddev": 33.4261}, (132, 33), (130.217, 33.4261)),
+        ({"mean": 130.217, "stddev": 33.4261}, (150, 40), (150, 40)),
         ({"mean": 128, "stddev": 33}, (150, 40), (128, 33)),  # typed, and perhaps for this volume
         ({"mean": 128, "stddev": 33}, (182, 13), (182, 13)),
         ({"mean": 0, "stddev": 255}, (140, 35), (0, 255)),

@@ -107,8 +107,8 @@ class _Forecast:
     def _find_statistics(self, volume: str) -> VolumeStatistics | None:
         """Voxels that cannot be read here are taken to be as they were last measured."""
         header = self._plan.headers[volume]
-        jobs = [StagingJob, StatisticsJob] if header.staged else [StatisticsJob]
-        is_stale = any(_objections(self._plan.job(one.rule, volume).job) for one in jobs)
+        rules = [StagingJob.rule, StatisticsJob.rule] if header.staged else [StatisticsJob.rule]
+        is_stale = any(_objections(self._plan.job(rule, volume).job) for rule in rules)
         sources = header.given.references.keys() - self._plan.config.links(header.given).keys()
         is_equalised_later = header.is_equalised and header.staged
         is_readable = sources <= header.arrays.keys() and not is_equalised_later
