@@ -21,9 +21,12 @@ MARGIN = (0, 0), (0, 0), (0, 80)
 def variants(raw, labels):
     """Each with its image, its truth, and its pixel's size beside the original's."""
     yield "as it is", raw, labels, 1
-    yield "× 0.4 + 130, in uint8", np.rint(raw * 0.4 + 130).astype(np.uint8), labels, 1
+    yield "× 0.4 + 130, in float32", (raw * 0.4 + 130).astype(np.float32), labels, 1
     yield "× 257, in uint16", raw * np.uint16(257), labels, 1
     yield "from 0 to 1, in float32", raw / np.float32(255), labels, 1
+    yield "× 0.4 + 130, rounded to uint8", np.rint(raw * 0.4 + 130).astype(np.uint8), labels, 1
+    noise = np.random.default_rng(0).uniform(-1.25, 1.25, raw.shape).astype(np.float32)
+    yield "with as much noise as that rounding adds", raw + noise, labels, 1
     yield "with a white margin", np.pad(raw, MARGIN, constant_values=255), np.pad(labels, MARGIN), 1
     finer = ndimage.zoom(raw, (1, 2, 2), order=1, mode="reflect", grid_mode=True)
     yield "pixels of half the size", finer, labels.repeat(2, 1).repeat(2, 2), 0.5

@@ -158,7 +158,7 @@ def agreement(ours, theirs):
 def test_other_grey_values_voxels_and_margins_give_the_same_result(apply, caplog):
     expected = apply()
     assert len(np.unique(expected)) > 2
-    assert agreement(apply(lambda raw: raw * 0.4 + 130), expected) > 0.97
+    assert agreement(apply(lambda raw: raw * 0.4 + 130), expected) > 0.999
     with caplog.at_level("INFO", "ffnflow"):
         finer = apply(lambda raw: (raw * np.uint16(257)).repeat(2, 1).repeat(2, 2), (10, 5, 5))
     assert "to the model's, and voxels of 10×5×5 nm, resampled to 10×10×10 and back" in caplog.text

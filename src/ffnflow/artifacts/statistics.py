@@ -10,7 +10,14 @@ from ffnflow.errors import UserError
 from ffnflow.geometry import Vec3, VoxelSize
 from ffnflow.settings.cards import Normalisation, Scale
 from ffnflow.settings.volumes import Membrane, VolumeSource
-from ffnflow.volumes.grey import Grey, fitted_scale, grey_around, grey_in, measured_box
+from ffnflow.volumes.grey import (
+    Grey,
+    fitted_scale,
+    grey_around,
+    grey_in,
+    is_like_training,
+    measured_box,
+)
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume
 
@@ -41,11 +48,12 @@ class VolumeStatistics(Document):
     equalised: bool = False
 
     def seen_by(self, model: Normalisation | None, membrane: bool) -> "VolumeStatistics":
-        """On the scale that fits it to a model, unless this volume was given its own."""
+        """Volumes that look alike share a model's scale. A volume may also be given its own."""
         image, *others = self.channels
         if model and not model.per_volume:
             unset = {key for key in ("mean", "stddev") if getattr(self.source, key) is None}
-            scale = fitted_scale(self.grey, model)
+            is_alike = is_like_training(self.grey, model)
+            scale = model.scale if is_alike else fitted_scale(self.grey, model)
             image = image.model_copy(update=scale.model_dump(include=unset))
         return self.model_copy(update={"channels": [image, *others] if membrane else [image]})
 

@@ -15,7 +15,14 @@ from ffnflow.settings.cards import ModelCard, Scale
 from ffnflow.settings.segmentation import BlockSettings
 from ffnflow.settings.volumes import Membrane, VolumeSource
 from ffnflow.volumes.blank import steps_to_tissue
-from ffnflow.volumes.grey import Grey, fitted_scale, grey_around, grey_of, measured_box
+from ffnflow.volumes.grey import (
+    Grey,
+    fitted_scale,
+    grey_around,
+    grey_of,
+    is_like_training,
+    measured_box,
+)
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.normalised import NormalisedVolume
 from ffnflow.volumes.references import split_options, split_reference, without_equalising
@@ -92,10 +99,10 @@ class Image:
 
     @property
     def is_regreyed(self) -> bool:
-        """Whether a model with one scale for all its volumes needs another for this one."""
+        """Whether a model with one scale for all its volumes needs quite another for this one."""
         if self._learnt.per_volume or (self.source.mean is not None and self.source.stddev):
             return False
-        return fitted_scale(self.grey, self._learnt) != fitted_scale(None, self._learnt)
+        return not is_like_training(self.grey, self._learnt)
 
     def describe_fitting(self) -> str:
         grey, sizes = self.grey.tissue, f"voxels of {show(self.own_voxel_size)} nm"

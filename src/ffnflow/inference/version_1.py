@@ -1,6 +1,7 @@
 """The digest by which a prediction or segmentation of format version 1 knew its inputs."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ffnflow.artifacts.statistics import measure_channels
 from ffnflow.artifacts.version_1 import array_version
 from ffnflow.inference.method import Method
 from ffnflow.inference.tiling import tiles_for
+from ffnflow.settings.cards import Scale
 from ffnflow.settings.segmentation import OF_AGGLOMERATION
 
 _NEWER: Any = {"normalisation": {"grey", "voxel_sizes"}}
@@ -23,8 +25,17 @@ def digest_of(method: Method) -> str:
     return digest(_of_whole(method) if method.blocks.is_whole else _of_blocks(method))
 
 
+def _scales(method: Method) -> Sequence[Scale]:
+    """That format knew no fitting: a volume was measured in full, or took the model's scale."""
+    image, learnt = method.image, method.card.normalisation
+    if learnt.per_volume:
+        return measure_channels(image.volume)
+    given = image.source.model_dump(include={"mean", "stddev"}, exclude_none=True)
+    return [learnt.scale.model_copy(update=given), *image.scales[1:]]
+
+
 def _of_prediction(method: Method) -> dict[str, Any]:
-    card, image, [scale] = method.card, method.image, method.image.scales
+    card, image, [scale] = method.card, method.image, _scales(method)
     shapes: dict[str, tuple[int, ...]] = {CLASSES: image.box.shape}
     if card.segmentation.probabilities:
         shapes[PROBABILITIES] = (*image.box.shape, card.model.classes)
@@ -41,8 +52,7 @@ def _of_prediction(method: Method) -> dict[str, Any]:
 
 def _of_whole(method: Method) -> list[Any]:
     card, image, content = method.card, method.image, hashlib.sha256()
-    is_measured = card.normalisation.per_volume  # and then in full
-    image.volume.scales = measure_channels(image.volume) if is_measured else image.scales
+    image.volume.scales = _scales(method)
     for box in image.box.blocks((16, 1024, 1024)):
         content.update(image.volume.channels(box).tobytes())
     content.update(np.packbits(image.volume.excluded(image.box)).tobytes())

@@ -30,6 +30,10 @@ class Normalisation(Scale):
     grey: Scale | None = None  # of their tissue, as it was measured
     voxel_sizes: tuple[VoxelSize, ...] = ()  # of them all, if they differed
 
+    @property
+    def scale(self) -> Scale:
+        return Scale(mean=self.mean, stddev=self.stddev)
+
 
 class _Card(Settings):
     voxel_size: VoxelSize | None

@@ -90,25 +90,34 @@ def measured_box(volume: LabelledVolume) -> Box:
 
 
 def fitted_scale(grey: Grey | None, model: Normalisation) -> Scale:
-    """With it, tissue of these grey values looks to the network as its training images did."""
-    own = Scale(mean=model.mean, stddev=model.stddev)
+    """With it, tissue of these grey values looks to the network as its training images did.
+
+    A model that has not recorded those keeps its own scale for a volume that may be like them.
+    """
     if not (grey and grey.tissue and grey.overall):
-        return own
-    if not model.grey and _are_alike(grey.overall, own, _ALIKE):
-        # A model of format version 1 measured blank space too, and this looks like its volume.
-        return grey.overall if model.per_volume else own
+        return model.scale
+    if not model.grey and is_like_training(grey, model):
+        return grey.overall if model.per_volume else model.scale
     if model.per_volume:
         return grey.tissue
+    learnt = _learnt_greys(model)[0][0]
+    gain = grey.tissue.stddev / learnt.stddev
+    return _rounded(grey.tissue.mean + gain * (model.mean - learnt.mean), gain * model.stddev)
+
+
+def is_like_training(grey: Grey | None, model: Normalisation) -> bool:
+    """Whether the model's own scale suits these grey values. Any suits a blank volume."""
+    if not (grey and grey.tissue and grey.overall):
+        return True
+    if not model.grey and _are_alike(grey.overall, model.scale, _ALIKE):
+        return True  # a model of format version 1 measured blank space too
     learnt, tolerance = _learnt_greys(model)
-    if any(_are_alike(grey.tissue, one, tolerance) for one in learnt):
-        return own
-    gain = grey.tissue.stddev / learnt[0].stddev
-    return _rounded(grey.tissue.mean + gain * (model.mean - learnt[0].mean), gain * model.stddev)
+    return not model.per_volume and any(_are_alike(grey.tissue, one, tolerance) for one in learnt)
 
 
 def _learnt_greys(model: Normalisation) -> tuple[list[Scale], float]:
     """What its training images may have been like, the likeliest first; and how sure that is."""
-    own = Scale(mean=model.mean, stddev=model.stddev)
+    own = model.scale
     if model.grey:
         return [model.grey], _ALIKE
     was_typed = all(float(f"{n:.4g}") == n for n in (own.mean, own.stddev))
