@@ -128,6 +128,7 @@ def ranks(_):
 
 def prepare(volume):
     row = {"name": "a", "role": "train", "image": f"{volume}:raw", "labels": f"{volume}:labels"}
+    row["voxel_size"] = 10
     run = {"steps": 15, "batch_size": 2, "model": {"fov": 33}}
     runs = {"on1": run, "on2": run | {"workers": 2, "backend": {"name": "horovod"}}}
     runs["young"] = run | {"steps": 1}  # it makes one pass from each seed

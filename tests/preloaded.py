@@ -9,7 +9,7 @@ for _name in (
     "snakemake.cli",
     "snakemake.workflow",
     "support",
-    "ffnflow.cli.workflow",
+    "ffnflow.cli.by_hand",
     "ffnflow.cli.applying",
     "ffnflow.stages.train_model",
     "ffnflow.stages.evaluate_model",

@@ -33,7 +33,8 @@ from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine
 from ffnflow.settings import jobs
 from ffnflow.settings.config import parse_config
-from ffnflow.stages.runner import guarded, run_job
+from ffnflow.stages.failures import guarded
+from ffnflow.stages.runner import run_job
 from ffnflow.tasks.lookup import task_of
 
 ROOT = Path(__file__).parents[1]

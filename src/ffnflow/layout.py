@@ -18,6 +18,8 @@ VALIDATION_CURVE = "validation.csv"
 WORK = ".work"  # in an unfinished output: journals, and whatever else is needed only until the end
 MARKER = ".done"  # what Snakemake is told of in a segmentation
 
+RESTART_VARIABLE = "FFNFLOW_RESTART"  # tells the workflow of `ffnflow run --restart`
+
 STAGED_SECTIONS = 16  # in a chunk of a staged volume, and so in memory at a time
 
 EXAMPLE_SHAPES = {

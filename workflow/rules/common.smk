@@ -48,7 +48,7 @@ def prepare():
                 lambda job: our_job(job) and PLACE.allow_another_try(our_job(job))
             )
             adapters.notice_every_end()
-        for name in os.environ.pop(adapters.RESTART_VARIABLE, "").split():
+        for name in os.environ.pop(layout.RESTART_VARIABLE, "").split():
             restart(name)
 
 

@@ -32,7 +32,7 @@ _OF_A_MODEL = SegmentationSettings.model_fields.keys() - BlockSettings.model_fie
 def predict(arguments: argparse.Namespace) -> None:
     has_options = arguments.overwrite or given(arguments, ["network", *_OF_AN_IMAGE, *_OF_A_MODEL])
     if len(arguments.paths) <= 1 and not has_options:
-        from ffnflow.cli.workflow import run_stage
+        from ffnflow.cli.by_hand import run_stage
 
         arguments.config = Path(*arguments.paths or [layout.shipped("config/config.yaml")])
         run_stage(arguments)

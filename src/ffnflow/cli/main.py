@@ -3,7 +3,7 @@
 import pkgutil
 
 from ffnflow.cli.parser import build_parser
-from ffnflow.stages.runner import guarded
+from ffnflow.stages.failures import guarded
 
 
 def main() -> None:

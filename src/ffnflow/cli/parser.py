@@ -145,7 +145,7 @@ def build_parser() -> argparse.ArgumentParser:
     restart = "set the run's checkpoints aside, and train it from the start"
     run.add_argument("--restart", action="append", default=[], metavar="RUN", help=restart)
     for name, summary in STAGES.items():
-        _add_config(stage := command(name, "workflow:run_stage", summary))
+        _add_config(stage := command(name, "by_hand:run_stage", summary))
         if name in ("train", "evaluate"):
             stage.add_argument("--run", help="needed if the config has several")
         if name == "train":

@@ -1,58 +1,29 @@
-"""The commands that take a config: the whole workflow, or one stage of it by hand."""
+"""`ffnflow run`, which becomes Snakemake. It imports little, since that starts Python again."""
 
 import argparse
 import os
-import shlex
 import sys
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NoReturn
 
 from ffnflow import layout
-from ffnflow.artifacts import checkpoint_folders
-from ffnflow.artifacts.receipts import Receipt
-from ffnflow.errors import UserError, suggest
-from ffnflow.log import log, warn
-from ffnflow.planning.launch import mpiexec
-from ffnflow.planning.plan import Plan
-from ffnflow.planning.planned import PlannedJob
-from ffnflow.planning.snakemake import RESTART_VARIABLE
-from ffnflow.runtime.lock import Lock
-from ffnflow.runtime.machine import Machine
-from ffnflow.settings.config import Config, parse_config
-from ffnflow.settings.jobs import ApplyJob, Job
 from ffnflow.settings.yaml_files import read_yaml
-from ffnflow.stages.runner import run_job
 
-_RULES = {
-    "partitions": ("compute_partitions",),
-    "coordinates": ("build_coordinates",),
-    "train": ("adopt_model", "train_model"),
-    "evaluate": ("evaluate_model",),
-    "predict": ("predict_volume", "segment_blocks", "fragment_blocks", "stitch_blocks"),
-    "report": ("write_report",),
-}
 _CHOOSES_CORES = ("-c", "-j", "-e", "--cores", "--jobs", "--executor", "--profile")
-
-
-def _check_run(name: str, config: Config) -> str:
-    if name not in config.runs:
-        raise UserError(f"The config has no run {name!r}. {suggest(name, config.runs)}")
-    return name
 
 
 def run_workflow(arguments: argparse.Namespace) -> NoReturn:
     options, restart, path = list(arguments.for_snakemake), arguments.restart, None
     if options and (options[0].endswith((".yaml", ".yml", ".json")) or _is_config(options[0])):
         path = Path(options.pop(0))
-    if path or restart:
-        data = read_yaml(path or layout.shipped("config/config.yaml"))
-        if "volumes" not in data:  # the Snakefile would take it for changes to the example
-            parse_config(data, str(path))
+    data = read_yaml(path or layout.shipped("config/config.yaml"))
+    if restart or "volumes" not in data:  # without them, it would pass for changes to the example
+        from ffnflow.settings.config import parse_config
+
+        config = parse_config(data, str(path))
     if restart:
         # The workflow does it once it has its lock, so a dry run or a refused start moves nothing.
-        config = parse_config(data, str(path))
-        os.environ[RESTART_VARIABLE] = " ".join(_check_run(name, config) for name in restart)
+        os.environ[layout.RESTART_VARIABLE] = " ".join(map(config.checked_run, restart))
         options += ["--forcerun", *(str(layout.RunFiles(run).training) for run in restart)]
     if not any(option.startswith(_CHOOSES_CORES) for option in options):
         options += [] if "SNAKEMAKE_PROFILE" in os.environ else ["--cores", "all"]
@@ -65,66 +36,3 @@ def run_workflow(arguments: argparse.Namespace) -> NoReturn:
 def _is_config(argument: str) -> bool:
     """As opposed to a target: a rule's name, or a file under results/."""
     return Path(argument).is_file() and not Path(argument).is_relative_to(layout.RESULTS)
-
-
-def run_stage(arguments: argparse.Namespace) -> None:
-    stage, run, comm = arguments.command, arguments.run, arguments.comm
-    plan = Plan(config := parse_config(read_yaml(arguments.config), str(arguments.config)))
-    for warning in plan.warnings:
-        warn(warning)
-    if run is None and stage in ("train", "evaluate") and len(config.runs) > 1:
-        raise UserError(f"Choose a run with --run: {', '.join(config.runs)}.")
-    wanted = [plan.job(rule, label) for rule in _RULES[stage] for label in plan.labels(rule)]
-    if run:
-        wanted = [one for one in wanted if one.job.label.split("/")[0] == _check_run(run, config)]
-    if stage == "predict" and not any(map(config.applied_to, config.runs)):
-        raise UserError(
-            "Nothing to predict: that takes a volume of role predict, and a mask run or "
-            "segmentation.runs."
-        )
-    if stage == "train" and wanted[0].job.uses_mpi and wanted[0].ranks != comm.size:
-        raise UserError(
-            f"Run {wanted[0].job.label!r} needs {wanted[0].ranks} MPI ranks, and has {comm.size}. "
-            f"Start it with: {shlex.join([*mpiexec(wanted[0].ranks), *sys.argv])}"
-        )
-    if getattr(arguments, "restart", False):
-        comm.ask_chief(checkpoint_folders.restart, wanted[0].job.label)
-    by_hand = _ByHand(plan, _RULES[stage], Machine.here(comm, config.allow_cpu))
-    for planned in wanted:
-        if missing := by_hand.bring_up_to_date(planned):
-            cause = f"{planned.job.rule} {planned.job.label} waits for {missing}."
-            if stage not in ("partitions", "coordinates"):  # those of other runs can be made now
-                raise UserError(f"{cause} The stages run in this order: {', '.join(_RULES)}.")
-            log.info(f"{cause} It is left for later.")
-
-
-class _ByHand:
-    """Runs jobs in this process, after those that they need. The networks of other stages are
-    left to their own commands, which have the right ranks and GPUs."""
-
-    def __init__(self, plan: Plan, rules: tuple[str, ...], machine: Machine) -> None:
-        self._plan, self._rules, self._machine, self._done = plan, rules, machine, set[Path]()
-
-    def bring_up_to_date(self, planned: PlannedJob) -> str | None:
-        """Returns the job that stands in the way, if one does."""
-        job = planned.job
-        if job.outcome in self._done:
-            return None
-        for path in [*self._plan.made_inputs(planned), *planned.waits_for]:
-            if missing := self.bring_up_to_date(self._plan.makers[path]):
-                return missing
-        if not (job.uses_tensorflow or isinstance(job, ApplyJob)):  # those lock their results
-            with self._turn_for(job):
-                run_job(job, self._machine)
-        elif job.rule in self._rules or not job.uses_tensorflow:
-            run_job(job, self._machine)
-        elif self._machine.comm.ask_chief(lambda: Receipt(job).objections()):
-            return f"{job.rule} {job.label}"
-        self._done.add(job.outcome)
-        return None
-
-    def _turn_for(self, job: Job) -> AbstractContextManager[None]:
-        """The commands of two runs may start together, and need the same coordinates."""
-        if self._machine.comm.rank:
-            return nullcontext()
-        return Lock(job.receipt.with_suffix(".lock"), f"{job.rule} {job.label}", waits=True)

@@ -20,7 +20,6 @@ from ffnflow.settings.yaml_files import read_yaml
 
 _SNAPSHOT_VARIABLE = "FFNFLOW_SNAPSHOT"
 _SNAPSHOT = Path(".snakemake/ffnflow.json")
-RESTART_VARIABLE = "FFNFLOW_RESTART"  # the runs that `ffnflow run --restart` names
 
 
 def _internal(owner: Any, name: str) -> Any:

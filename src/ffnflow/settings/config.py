@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from ffnflow.errors import suggest
+from ffnflow.errors import UserError, suggest
 from ffnflow.settings import limits
 from ffnflow.settings.base import Name, Settings, explained
 from ffnflow.settings.runs import AnyRun
@@ -93,6 +93,12 @@ class Config(Settings):
             )
         if len(self.flooding(name).candidates) > 1 and not validation:
             raise ValueError(f"{key}: segmentation.candidates need a validation volume")
+
+    def checked_run(self, name: str) -> str:
+        """The name, once it is known to be that of a run."""
+        if name not in self.runs:
+            raise UserError(f"The config has no run {name!r}. {suggest(name, self.runs)}")
+        return name
 
     def with_role(self, *roles: Role) -> list[VolumeRow]:
         """The volumes with these roles, sorted so that the order of the rows changes no result."""

@@ -1,31 +1,24 @@
-"""What surrounds every stage: its receipt, the MPI world, logging, and how a failure ends.
+"""What surrounds every stage: its arguments, its receipt, and a record of its time and memory.
 
 A stage returns any paths that belong to its result, though its rule does not declare them.
 """
 
 import argparse
-import logging
 import operator
 import pkgutil
 import resource
-import sys
 import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from ffnflow.artifacts.outcomes import Outcome
 from ffnflow.artifacts.receipts import Receipt
-from ffnflow.errors import InterruptedRun, UserError
+from ffnflow.errors import UserError
 from ffnflow.log import log
-from ffnflow.runtime.comm import Comm, connect
-from ffnflow.runtime.lock import Locked
+from ffnflow.runtime.comm import Comm
 from ffnflow.runtime.machine import Machine, import_tensorflow
 from ffnflow.settings.jobs import ApplyJob, Job
-
-_EXIT_STATUS = {"crashed": 1, "refused": 2, "progressed": 75, "stalled": 75}
+from ffnflow.stages.failures import guarded
 
 
 def run_script(job_type: type[Job]) -> None:
@@ -38,7 +31,7 @@ def run_script(job_type: type[Job]) -> None:
     parser.add_argument("--needs-gpu", action="store_true", help="stop if no GPU is visible")
     parser.add_argument("job", type=job_type.model_validate_json, help="its settings, as JSON")
     arguments = parser.parse_args()
-    with guarded(arguments.job) as comm:
+    with guarded(arguments.job.outcome) as comm:
         if comm.size != arguments.ranks:
             raise UserError(
                 f"{job_type.rule} was planned for {arguments.ranks} ranks, but MPI sees a world "
@@ -76,40 +69,3 @@ def run_job(job: Job, machine: Machine) -> None:
         Outcome(status="done", ranks=comm.size, peak_mb=peak_mb, **usage).write(job.outcome)
         if job.completes_result:
             receipt.write(undeclared or ())
-
-
-@contextmanager
-def guarded(job: Job | None = None) -> Iterator[Comm]:
-    """Join the MPI world. A failure on one rank ends them all, with one message."""
-    comm = Comm()
-    try:
-        comm = connect()
-        log.handlers, log.propagate = [logging.StreamHandler()], False
-        log.setLevel(logging.INFO if comm.rank == 0 else logging.ERROR)
-        yield comm
-    except KeyboardInterrupt:
-        if comm.rank == 0:
-            print("Stopped. The same command does what is left.", file=sys.stderr, flush=True)
-        comm.abort(130)
-    except Exception as error:
-        outcome = _outcome_of(error)
-        together = comm.all_failed()
-        if comm.rank == 0 or not together:
-            print(outcome.message, file=sys.stderr, flush=True)
-            if job:
-                with suppress(OSError):  # a full disk may be the very failure
-                    outcome.write(job.outcome)
-        if not together:
-            comm.abort(_EXIT_STATUS[outcome.status])
-        comm.barrier()  # srun kills the other ranks as soon as one has failed
-        sys.exit(_EXIT_STATUS[outcome.status])
-
-
-def _outcome_of(error: Exception) -> Outcome:
-    if isinstance(error, UserError) and not isinstance(error, Locked):
-        return Outcome(status="refused", message=f"Error: {error}")
-    if isinstance(error, InterruptedRun):
-        return Outcome(status="progressed" if error.progressed else "stalled", message=str(error))
-    if isinstance(error, OSError | Locked):  # no bug, and it may pass: a full disk, a lost node
-        return Outcome(status="crashed", message=f"Error: {error}")
-    return Outcome(status="crashed", message="".join(traceback.format_exception(error)))
