@@ -4,9 +4,11 @@ The splits are those of config/examples. Each row is the mean and range over the
 """
 
 import argparse
+import functools
+import json
+import os
+import shutil
 import statistics
-import sys
-import tempfile
 from contextlib import chdir
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from ffnflow.settings.volumes import box_in
 HERE = Path(__file__).resolve().parent
 EXAMPLES = {"FIB-25": "fib25_affinity", "AC4": "ac4_affinity"}
 CORES = 2
+_TUNING_PARTS = 8  # the peer's rate is chosen on validation, in runs this many times as short
 
 
 def volumes_of(example, data):
@@ -55,44 +58,44 @@ def scores(role, segmentation):
     return segmentation_scores(Overlaps.of(labels, segments).counts()) | lengths
 
 
-def ours(rows, task, minutes, seed):
-    """The segmentation of the last volume, and what it took."""
-    folder = Path(f"{task}-{seed}")
+def kept(trial):
+    """A trial's row is saved, so that the benchmark can be stopped, or run in parts."""
+
+    @functools.wraps(trial)
+    def row_of(given, *settings):
+        name = "-".join(map(str, (trial.__name__, *settings)))
+        if not (path := Path(f"{name}.json")).exists():
+            shutil.rmtree(name, ignore_errors=True)
+            path.write_text(json.dumps(trial(given, Path(name), *settings)))
+        return json.loads(path.read_text())
+
+    return row_of
+
+
+@kept
+def ours(rows, folder, task, minutes, seed):
     files = [f"--{key}={rows[0][key]}" for key in ("image", "labels")]
-    measure(
-        FFNFLOW,
-        "init",
-        folder,
-        *files,
-        f"--task={task}",
-        f"--minutes={minutes}",
-        "--no-starter",
-        cores=CORES,
-    )
+    options = f"--task={task}", f"--minutes={minutes}", "--no-starter"
+    measure(FFNFLOW, "init", folder, *files, *options, cores=CORES)
     with chdir(folder):
         config = yaml.safe_load(Path("config.yaml").read_text())
         Path("config.yaml").write_text(yaml.dump(config | {"volumes": rows, "random_seed": seed}))
         usage = measure(FFNFLOW, "run", "config.yaml", cores=CORES)
-    return folder / f"results/runs/neurons/segmentations/{rows[-1]['name']}.h5", usage
+    found = folder / "results/runs/neurons/segmentations"
+    scored = {row["role"]: scores(row["role"], found / f"{row['name']}.h5") for row in rows[1:]}
+    return scored | {"cpu_minutes": usage.cpu_seconds / 60, "minutes": usage.seconds / 60}
 
 
-def peers(python, role, minutes, rate, seed):
-    options = f"--minutes={minutes}", f"--rate={rate}", f"--seed={seed}"
-    return f"{role}_peer.h5", measure(python, HERE / "peer.py", ".", *options, cores=CORES)
+@kept
+def peer(python, folder, rate, minutes, seed):
+    folder.mkdir()
+    options = f"--cpu-minutes={minutes * CORES}", f"--rate={rate}", f"--seed={seed}"
+    usage = measure(python, HERE / "peer.py", folder, *options, cores=CORES)
+    scored = {path.stem: scores(path.stem, path) for path in folder.glob("*.h5")}
+    return scored | {"cpu_minutes": usage.cpu_seconds / 60}
 
 
-def best_rate(python, minutes, rates):
-    """On validation, in runs of a quarter of the length."""
-
-    def voi(rate):
-        return scores("validation", peers(python, "validation", minutes / 4, rate, 0)[0])["voi"]
-
-    return min(rates, key=voi) if len(rates) > 1 else rates[0]
-
-
-def print_runs(volume, tool, role, runs):
-    found = [(scores(role, segmentation), usage) for segmentation, usage in runs]
-
+def print_runs(volume, role, tool, runs):
     def spread(values, digits):
         mean, low, high = (f"{f(values):.{digits}f}" for f in (statistics.mean, min, max))
         return f"{mean} ({low} to {high})" if len(values) > 1 else mean
@@ -100,45 +103,48 @@ def print_runs(volume, tool, role, runs):
     print_row(
         f"{volume}, {role}",
         tool,
-        spread([one["voi"] for one, _ in found], 2),
-        spread([one["normalised_run_length"] for one, _ in found], 3),
-        spread([usage.cpu_seconds / 60 for _, usage in found], 1),
-        spread([usage.seconds / 60 for _, usage in found], 1),
+        len(runs),
+        spread([run[role]["voi"] for run in runs], 2),
+        spread([run[role]["normalised_run_length"] for run in runs], 3),
+        spread([run["cpu_minutes"] for run in runs], 1),
+        spread([run["minutes"] for run in runs], 1) if "minutes" in runs[0] else "",
     )
+
+
+def compare(volume, rows, options):
+    role, seeds, python = rows[-1]["role"], range(options.seeds), options.peers
+    for task, budgets in (("affinity", options.minutes), ("ffn", options.ffn_minutes)):
+        for minutes in budgets:
+            runs = [ours(rows, task, minutes, seed) for seed in seeds]
+            print_runs(volume, role, f"ffnflow, {task}, {minutes} minutes", runs)
+    for minutes in options.peer_minutes if python else ():
+        short = {rate: peer(python, rate, minutes / _TUNING_PARTS, 0) for rate in options.rates}
+        rate = min(short, key=lambda one: short[one]["validation"]["voi"])
+        runs = [peer(python, rate, minutes, seed) for seed in seeds]
+        print_runs(volume, role, f"torch-em at {rate:g} with waterz, {minutes} minutes", runs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, default="data", help="holds fib25/ and ac4/, as in docs/credits.md")
+    add("--folder", type=Path, default="results/accuracy", help="finished runs in it are reused")
     add("--volumes", nargs="+", choices=EXAMPLES, default=list(EXAMPLES))
-    add("--minutes", type=float, default=20)
-    add("--ffn-minutes", type=float, default=40, help="0 leaves the FFN out")
+    add("--minutes", type=int, nargs="*", default=[20, 4], help="for affinities")
+    add("--ffn-minutes", type=int, nargs="*", default=[40])
+    add("--peer-minutes", type=int, nargs="*", default=[20])
     add("--seeds", type=int, default=3)
-    add("--peers", type=Path, help="the Python that has torch-em and waterz (default: ours alone)")
-    add("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3, 3e-3], help="for the peer")
+    add("--peers", type=os.path.abspath, help="the Python that has torch-em and waterz")
+    add("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="for the peer")
     options = parser.parse_args()
-    data, minutes, seeds = options.data.resolve(), options.minutes, range(options.seeds)
-    python = options.peers and options.peers.absolute()
-    parts = {}
-    print_header("Volume", "Tool", "VOI", "Normalised run length", "CPU minutes", "Minutes")
+    print_header("Volume", "Tool", "Seeds", "VOI", "Run length", "CPU minutes", "Minutes")
     for volume in options.volumes:
-        rows = volumes_of(EXAMPLES[volume], data)
-        role = rows[-1]["role"]
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            write_parts(rows)
-            runs = (ours(rows, "affinity", minutes, seed) for seed in seeds)
-            print_runs(volume, "ffnflow, affinities", role, runs)
-            if options.ffn_minutes:
-                runs = (ours(rows, "ffn", options.ffn_minutes, seed) for seed in seeds)
-                print_runs(volume, "ffnflow, FFN", role, runs)
-                parts[volume] = measure(sys.executable, HERE / "guided.py", "ffn-0", cores=CORES)
-            if python:
-                rate = best_rate(python, minutes, options.rates)
-                runs = (peers(python, role, minutes, rate, seed) for seed in seeds)
-                print_runs(volume, f"torch-em at {rate:g}, waterz", role, runs)
-    for volume, usage in parts.items():
-        print(f"\nThe parts of the first FFN on {volume}:\n\n{usage.printed}")
+        rows, folder = volumes_of(EXAMPLES[volume], options.data.resolve()), options.folder / volume
+        folder.mkdir(parents=True, exist_ok=True)
+        with chdir(folder):
+            if not Path(f"{rows[-1]['role']}.h5").exists():
+                write_parts(rows)
+            compare(volume, rows, options)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """torch-em's 3-D U-Net with waterz, for accuracy.py. It runs in an environment without ffnflow.
 
-FOLDER has train.h5, validation.h5 and perhaps test.h5. The last two get a `<role>_peer.h5`, at the
-threshold that is best on validation.
+It reads train.h5, validation.h5 and any test.h5, and segments the last two into FOLDER, at the
+threshold that is best on validation. It has one thread, which gets the most out of a CPU minute.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def train(model, folder, is_thick, rate, minutes):
     offsets = [one for z, n in steps for one in ([-z, 0, 0], [0, -n, 0], [0, 0, -n])]
 
     def loader(role, samples):
-        path, shape = str(folder / f"{role}.h5"), (8, 96, 96) if is_thick else (40, 40, 40)
+        path, shape = f"{role}.h5", (8, 96, 96) if is_thick else (40, 40, 40)
         targets = AffinityTransform(
             offsets, ignore_label=0, add_mask=True, include_ignore_transitions=True
         )
@@ -56,8 +56,8 @@ def train(model, folder, is_thick, rate, minutes):
         compile_model=False,
         save_root=str(folder),
     )
-    end = time.monotonic() + 60 * minutes
-    while time.monotonic() < end:
+    end = time.process_time() + 60 * minutes
+    while time.process_time() < end:
         trainer.fit(iterations=100)
 
 
@@ -78,24 +78,25 @@ def segmentations(model, path, is_thick, thresholds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--minutes", type=float, required=True, help="of training alone")
+    parser.add_argument("--cpu-minutes", type=float, required=True, help="of training alone")
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--seed", type=int, required=True)
     options = parser.parse_args()
     folder = options.folder
-    with h5py.File(folder / "train.h5") as file:
+    with h5py.File("train.h5") as file:
         size = file["raw"].attrs["resolution"]
     is_thick = size[0] >= 1.5 * size[2]
+    torch.set_num_threads(1)
     torch.manual_seed(options.seed)
     np.random.seed(options.seed)
     model = network(is_thick)
-    train(model, folder, is_thick, options.rate, options.minutes)
+    train(model, folder, is_thick, options.rate, options.cpu_minutes)
     model.eval()
-    tried = segmentations(model, folder / "validation.h5", is_thick, THRESHOLDS)
+    tried = segmentations(model, "validation.h5", is_thick, THRESHOLDS)
     vois = [scores["V_Info_split"] + scores["V_Info_merge"] for _, scores in tried]
-    for path in (folder / "validation.h5", *folder.glob("test.h5")):
+    for path in (Path("validation.h5"), *Path().glob("test.h5")):
         labels, _ = next(segmentations(model, path, is_thick, [THRESHOLDS[np.argmin(vois)]]))
-        with h5py.File(path.with_stem(f"{path.stem}_peer"), "w") as file:
+        with h5py.File(folder / path, "w") as file:
             file.create_dataset("labels", data=labels).attrs["resolution"] = size
 
 
