@@ -114,3 +114,21 @@ def test_the_guided_ffn_never_displaces_another_unasked(tmp_path, neurites):
     project = project_of(tmp_path, (80, 90, 100), (8, 8, 8)).set(runs={"tiny": {}})
     with pytest.raises(UserError, match=r"no use for segmentation\.consensus"):
         project.set(segmentation__consensus=True).plan()
+
+
+@pytest.mark.parametrize(
+    ("voxel_size", "pools", "fov", "read"),
+    [
+        ((8, 8, 8), [(2, 2, 2)] * 2, (16, 72, 72), 28),
+        ((30, 6, 6), [(2, 2, 2)] * 2, (8, 144, 144), 20),
+        ((50, 4.6, 4.6), [(1, 2, 2), (2, 2, 2)], (4, 208, 208), 12),
+        ((900, 4, 4), [(1, 2, 2)] * 2, (4, 208, 208), 12),
+    ],
+)
+def test_a_mask_network_halves_very_thick_sections_late_and_mirrors_none(
+    tmp_path, voxel_size, pools, fov, read
+):
+    model = run_of(project_of(tmp_path, (30, 300, 300), voxel_size, task="mask")).model
+    assert (model.pools, model.fov) == (pools, fov)
+    assert model.window((12, 64, 64)).input[0] == read
+    assert model.window((1, 64, 64)).input[0] >= 4

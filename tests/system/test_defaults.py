@@ -139,6 +139,37 @@ def test_the_starter_serves_voxels_like_its_own(init, resolution, init_from):
     assert config["runs"]["neurons"].get("init_from") == init_from
 
 
+def bricks(shape, side):
+    return np.ravel_multi_index(tuple(np.indices(shape) // side), shape) + 1
+
+
+@pytest.mark.parametrize(
+    ("resolution", "side", "cell"),
+    [((10, 10, 10), 20, None), ((10, 10, 10), 5, [1, 1, 1]), ((400, 400, 400), 50, [2, 2, 2])],
+)
+def test_the_cell_follows_objects_that_are_unlike_neurites(init, resolution, side, cell):
+    run = init(bricks((105, 105, 135), side), resolution)["runs"]["neurons"]
+    assert run.get("model", {}).get("cell") == cell
+    assert ("init_from" in run) == (cell is None)
+
+
+def test_the_cell_of_a_mask_follows_its_thinnest_class(init):
+    labels = np.ones((20, 200, 260), np.uint8)
+    labels[:, 100:, ::13] = 2
+    run = init(labels, (40, 8, 8), task="mask")["runs"]["classes"]
+    assert run["model"] == {"num_classes": 3, "cell": [1, 1, 1]}
+
+
+@pytest.mark.parametrize(
+    ("shape", "minutes", "is_wide"),
+    [((100, 200, 210), 100, True), ((100, 200, 210), 10, False), ((40, 200, 210), 100, False)],
+)
+def test_many_steps_on_many_labels_get_a_wider_network(init, shape, minutes, is_wide):
+    run = init(np.ones(shape, "u1"), minutes=minutes)["runs"]["neurons"]
+    assert run.get("model") == ({"channels": [64, 96, 128]} if is_wide else None)
+    assert ("init_from" in run) != is_wide
+
+
 def test_a_narrowed_validation_box_keeps_its_labels(init, monkeypatch):
     monkeypatch.setattr(starter, "_LEAST_HELD_OUT", 100_000)
     monkeypatch.setattr(starter, "_HELD_OUT_A_MINUTE", 0)
@@ -149,7 +180,7 @@ def test_a_narrowed_validation_box_keeps_its_labels(init, monkeypatch):
 
 
 def test_masks_get_their_classes_and_a_gpu_its_loaders(init):
-    labels = np.random.default_rng(0).integers(4, size=(2, 200, 300), dtype=np.uint8)
+    labels = bricks((2, 200, 300), 25) % 4
     config = init(labels, None, task="mask", voxel_size=(50, 5, 5), profile="slurm")
     run = config["runs"]["classes"]
     assert run["model"] == {"num_classes": 4} and run["backend"]["loaders"] > 1

@@ -85,7 +85,7 @@ class CompactBuilder:
 
     def __call__(self, image: Tensor) -> Tensor:
         settings, size, skips = self._settings, vec3(image.shape[1:4]), []
-        cell, pool, channels = settings.cell, settings.pool, settings.channels
+        cell, pools, channels = settings.cell, settings.pools, settings.channels
         assert cell
         lacking = [a - b for a, b in zip(round_up(size, settings.stride), size, strict=True)]
         overlaps = [n if n > 1 else 0 for n in cell]  # the stem also sees half of each neighbour
@@ -96,10 +96,12 @@ class CompactBuilder:
         for level, width in enumerate(channels):
             if level:
                 skips.append(x)
-                x = self._convolve(to_cells(x, pool), f"below{level - 1}", width, 1, variance=1)
+                x = to_cells(x, pools[level - 1])
+                x = self._convolve(x, f"below{level - 1}", width, 1, variance=1)
             x = self._blocks(x, f"down{level}")
         x = keras.layers.Identity(name=self._prefix + EMBEDDING)(x)
         for level, skip in reversed(list(enumerate(skips))):
+            pool = pools[level]
             width = channels[level] * math.prod(pool)
             x = skip + to_voxels(self._convolve(x, f"into{level}", width, 1, variance=0.25), pool)
             x = self._blocks(x, f"up{level}")

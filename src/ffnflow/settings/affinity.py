@@ -36,6 +36,8 @@ class AffinitySampling(Sampling):
     """The odds of each training volume, by name. One that is not listed has 1."""
     min_labelled: Fraction = 0
     """Draw again until this share of the output is known and not 0."""
+    candidates: Annotated[int, Field(ge=1, le=64)] = 1
+    """Of up to this many random places, an example takes the one with the most boundaries."""
 
 
 class AffinityLoss(Settings):

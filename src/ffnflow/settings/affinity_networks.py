@@ -113,8 +113,6 @@ class AffinityNetwork(DenseNetwork):
 class CompactAffinityNetwork(AffinityNetwork, CompactNetwork):
     """The default network."""
 
-    fov_cells = (12, 24, 36)
-
 
 class AffinityUNet(AffinityNetwork, AnyUNet):
     """A U-Net with two convolutions on each level, on the way down and on the way up."""

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,7 @@ from ffnflow.settings.dense import DenseNetwork
 from ffnflow.settings.networks import network_class
 from ffnflow.settings.segmentation import TileSettings
 
-_CELL_NM = 20  # about the thickness of two membranes that touch
+CELL_NM = 20  # about the thickness of two membranes that touch
 _USUAL_CELL = (2, 2, 2)  # for an unknown voxel size
 _LONGEST_CELL = 4  # voxels
 _FLAT_FOV_CELLS = (1, 64, 64)
@@ -25,8 +25,6 @@ _Channels = Annotated[int, Field(ge=1, le=1024)]
 
 
 class CompactNetwork(DenseNetwork):
-    fov_cells: ClassVar[Vec3]  # rows of 36 fill the blocks of Winograd's products on two levels
-
     network: Literal["compact"] = "compact"
     """[The default network](defaults.md#the-compact-network), another built-in one, or the import
     path of your own."""
@@ -40,6 +38,8 @@ class CompactNetwork(DenseNetwork):
     """Of each level. On CPUs, multiples of 32 are several times as fast."""
     blocks: Annotated[int, Field(ge=1, le=16)] = 1
     """Residual blocks on each level, on the way down and on the way up."""
+    flat_pools: Annotated[int, Field(ge=0, le=5)] = 0
+    """This many steps to a lower level halve only y and x, which suits very thick sections."""
 
     @model_validator(mode="after")
     def _cell_fits(self) -> Self:
@@ -48,23 +48,29 @@ class CompactNetwork(DenseNetwork):
         return self
 
     @property
+    def fov_cells(self) -> Vec3:
+        """Rows of 36 fill the blocks of Winograd's products on two levels."""
+        return 12, 24, 36
+
+    @property
     def kernel(self) -> Vec3:
         return (1, 3, 3) if self.is_flat else (3, 3, 3)
 
     @property
-    def pool(self) -> Vec3:
+    def pools(self) -> list[Vec3]:
         """From each level to the next."""
-        return (1, 2, 2) if self.is_flat else (2, 2, 2)
+        levels = range(len(self.channels) - 1)
+        return [(1, 2, 2) if self.is_flat or n < self.flat_pools else (2, 2, 2) for n in levels]
 
     @property
     def layout(self) -> tuple[Any, ...]:
         """What decides the shapes of the weights."""
-        return self.cell, self.kernel, self.channels, self.blocks
+        return self.cell, self.kernel, self.pools, self.channels, self.blocks
 
     @property
     def stride(self) -> Vec3:
         """The voxels in one of the lowest level's."""
-        return self._in_voxels(vec3(n ** (len(self.channels) - 1) for n in self.pool))
+        return self._in_voxels(vec3(math.prod(p[axis] for p in self.pools) for axis in range(3)))
 
     def resolved_for(self, voxel_size: VoxelSize | None, room: Vec3 | None = None) -> Self:
         """With a cell that suits the voxels, and a FOV of at most `room`."""
@@ -86,10 +92,13 @@ class CompactNetwork(DenseNetwork):
     def window(self, tile: Vec3 | None = None, context: Vec3 | None = None) -> Window:
         """The network's reach is far longer than the usual context, but faint beyond it."""
         output = round_up(tile or self.usual_tile, self._in_voxels((1, 1, 1)))
-        if context is None:  # at most as much as the middle of an example has in training
-            usual = self._in_voxels((_CONTEXT_CELLS,) * 3)
-            context = vec3(min(a, b // 2) for a, b in zip(usual, self.fov or usual, strict=True))
+        context = context or self._usual_context(output)
         return Window(vec3(n + 2 * side for n, side in zip(output, context, strict=True)), output)
+
+    def _usual_context(self, output: Vec3) -> Vec3:
+        """At most as much as the middle of an example has in training."""
+        usual = self._in_voxels((_CONTEXT_CELLS,) * 3)
+        return vec3(min(a, b // 2) for a, b in zip(usual, self.fov or usual, strict=True))
 
     @property
     def usual_tile(self) -> Vec3:
@@ -106,8 +115,8 @@ class CompactNetwork(DenseNetwork):
     def weight_count(self) -> int:
         on_the_way = [*self.channels, *self.channels[:-1]]
         in_blocks = 2 * self.blocks * math.prod(self.kernel) * sum(n * n for n in on_the_way)
-        between = sum(a * b for a, b in itertools.pairwise(self.channels))
-        return in_blocks + 2 * math.prod(self.pool) * between
+        steps = zip(itertools.pairwise(self.channels), self.pools, strict=True)
+        return in_blocks + 2 * sum(a * b * math.prod(pool) for (a, b), pool in steps)
 
     @property
     def _widest(self) -> int:
@@ -119,11 +128,11 @@ class CompactNetwork(DenseNetwork):
         return vec3(map(operator.mul, cells, self.cell))
 
 
-def cell_for(voxel_size: VoxelSize | None) -> Vec3:
-    """On each axis, the power of two that comes nearest to `_CELL_NM`."""
+def cell_for(voxel_size: VoxelSize | None, side_nm: float = CELL_NM) -> Vec3:
+    """On each axis, the power of two that comes nearest to this length."""
     if not voxel_size or voxel_size == (1, 1, 1):  # what programs write when they know none
         return _USUAL_CELL
-    powers = (max(round(math.log2(_CELL_NM / size)), 0) for size in voxel_size)
+    powers = (max(round(math.log2(side_nm / size)), 0) for size in voxel_size)
     return vec3(min(2**power, _LONGEST_CELL) for power in powers)
 
 

@@ -1,5 +1,6 @@
 """The `model` of a mask run, and the sizes that follow from it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
@@ -14,6 +15,7 @@ from ffnflow.settings.unets import PRESETS, UNetLayout
 
 # The channels of the three pooled convolutions, then of the layers after them.
 CLASSIFIERS = {"conv_pool_model": (32, 32, 32, 512), "tissue_model": (64, 64, 64, 16, 512)}
+_FEW_SECTIONS = 4
 _SMALLEST_PATCH = 22  # three times, lose 2 and halve
 _Channels = Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)]
 
@@ -34,7 +36,17 @@ class MaskNetwork(DenseNetwork):
 class CompactMaskNetwork(MaskNetwork, CompactNetwork):
     """The default network."""
 
-    fov_cells = (8, 36, 36)  # y and x are swapped only if they are of one size
+    @property
+    def fov_cells(self) -> Vec3:
+        """y and x are swapped only if they are of one size."""
+        return (_FEW_SECTIONS, 52, 52) if self.flat_pools else (8, 36, 36)
+
+    def _usual_context(self, output: Vec3) -> Vec3:
+        """Very thick sections say little of each other, and mirrored ones mislead the network."""
+        z, y, x = super()._usual_context(output)
+        if self.flat_pools:
+            z = min(z, max(math.ceil((_FEW_SECTIONS - output[0]) / 2), 0))
+        return z, y, x
 
 
 class UNet(MaskNetwork, AnyUNet):

@@ -31,7 +31,7 @@ class TileSettings(Settings):
     for an output of one section."""
     context: Extent | None = None
     """The image read around a tile by a U-Net with `same` padding. Default: all that can affect
-    it, but 6 cells for the compact network. Less is faster, and may leave seams."""
+    it, but up to 6 cells for the compact network. Less is faster, and may leave seams."""
     flips: Annotated[int, Field(ge=1, le=8)] = 1
     """Average the network's outputs over this many mirror images of each tile."""
 

@@ -11,7 +11,7 @@ from typing import Any
 from ffnflow.artifacts.models import read_card
 from ffnflow.artifacts.starter import STARTER, starter_folder
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box
+from ffnflow.geometry import Box, Vec3, VoxelSize
 from ffnflow.planning.plan import Plan
 from ffnflow.planning.runs import PlannedRun
 from ffnflow.settings.base import explained
@@ -21,8 +21,9 @@ from ffnflow.settings.runs import TaskName
 from ffnflow.settings.volumes import VolumeRow
 from ffnflow.sizing.labels import Labels, around_sections, split, split_sections, survey
 from ffnflow.sizing.pace import Pace, cores, has_gpu, pace_here, pace_on_a_gpu
+from ffnflow.sizing.widths import cell_for_labels
 from ffnflow.stores.addresses import Address
-from ffnflow.volumes.headers import Header, read_header
+from ffnflow.volumes.headers import read_header
 from ffnflow.volumes.labelled import LabelledVolume
 from ffnflow.volumes.references import split_options, split_reference
 from ffnflow.volumes.sparsity import find_painting
@@ -33,6 +34,7 @@ _MOST_WORKERS = 8  # a larger batch learns little more in a step
 _GPU_BATCH = 4
 _HELD_OUT_A_MINUTE, _LEAST_HELD_OUT = 300_000, 2_000_000  # voxels
 _MOST_CLASSES = 255
+_WIDE_CHANNELS, _EXAMPLES_TO_WIDEN, _CELLS_TO_WIDEN = (64, 96, 128), 40_000, 500_000
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ class Starter:
         config = parse_config({"volumes": self.volumes, "runs": {self.name: self.run}})
         with tempfile.TemporaryDirectory() as empty, chdir(empty):  # without anyone's results
             return Plan(config).runs[self.name]
+
+    def with_keys(self, **keys: Any) -> "Starter":
+        return replace(self, run=self.run | keys)
+
+    def with_model(self, **keys: Any) -> "Starter":
+        return self.with_keys(model=self.run.get("model", {}) | keys)
 
     def as_yaml(self) -> str:
         lines = ["# Boxes are z,y,x. `ffnflow check config.yaml` shows what a change would cost."]
@@ -101,25 +109,39 @@ def starter_for(wishes: Wishes) -> tuple[Starter, Pace]:
         size = {"voxel_size": row.voxel_size} if row.voxel_size else {}
         return {"name": name, "role": role, **files, "box": str(box.shift(header.offset)), **size}
 
-    if wishes.task == "affinity" and wishes.may_use_starter and _suits_starter(header, boxes[0]):
-        run["init_from"] = STARTER
     volumes = [*map(volume, ("learnt", "held_out"), ("train", "validation"), boxes)]
     starter = Starter(volumes, _RUN_NAMES[wishes.task], run)
-    pace = (pace_on_a_gpu if wishes.on_gpu else pace_here)(starter.planned())
+    cell = cell_for_labels(labelled, boxes[0], header.voxel_size, wishes.task == "mask")
+    if cell != cell_for(header.voxel_size):
+        starter = starter.with_model(cell=list(cell))
+    pace_of = pace_on_a_gpu if wishes.on_gpu else pace_here
+    pace = pace_of(starter.planned())
+    if _affords_width(starter, pace.steps_in(wishes.minutes), labels, cell):
+        starter = starter.with_model(channels=list(_WIDE_CHANNELS))
+        pace = pace_of(starter.planned())
+    elif wishes.may_use_starter and _suits_starter(wishes.task, header.voxel_size, cell, boxes[0]):
+        starter = starter.with_keys(init_from=STARTER)
     if (steps := pace.steps_in(wishes.minutes)) < _LEAST_STEPS:
         raise UserError(
             f"--minutes {wishes.minutes:g} is too short to learn anything here. Give at least "
             f"{math.ceil(pace.minutes(_LEAST_STEPS))}."
         )
-    return replace(starter, run=starter.run | {"steps": int(float(f"{steps:.2g}"))}), pace
+    return starter.with_keys(steps=int(float(f"{steps:.2g}"))), pace
 
 
-def _suits_starter(header: Header, learnt: Box) -> bool:
+def _affords_width(starter: Starter, steps: int, labels: Labels, cell: Vec3) -> bool:
+    """A wider network learns more from a step, and takes twice as long on a CPU."""
+    examples = steps * starter.run.get("batch_size", 1) * starter.run.get("workers", 1)
+    labelled_cells = labels.counts[0].sum() / math.prod(cell)
+    return bool(examples >= _EXAMPLES_TO_WIDEN and labelled_cells >= _CELLS_TO_WIDEN)
+
+
+def _suits_starter(task: TaskName, voxel_size: VoxelSize, cell: Vec3, learnt: Box) -> bool:
     """Training resamples nothing, so the voxels must make cells like the starter's."""
-    assert header.voxel_size
-    model = read_card(starter_folder(header.voxel_size)).model
+    model = read_card(starter_folder(voxel_size)).model
     assert isinstance(model, CompactNetwork)
-    return model.cell == cell_for(header.voxel_size) and min(learnt.shape) > 1
+    is_like = model.cell == cell == cell_for(voxel_size)
+    return task == "affinity" and is_like and min(learnt.shape) > 1
 
 
 def _run(wishes: Wishes, labels: Labels) -> dict[str, Any]:

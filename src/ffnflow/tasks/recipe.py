@@ -5,10 +5,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ffnflow.geometry import Vec3, has_thick_sections
+from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.augment import Elastic
-from ffnflow.settings.compact import CompactNetwork
+from ffnflow.settings.compact import CompactNetwork, cell_for
 from ffnflow.settings.mask import MaskAugment, MaskRun
 from ffnflow.settings.segmentation import SegmentationSettings
 from ffnflow.volumes.headers import Header
@@ -33,7 +33,10 @@ def with_recipe(
     sizes = [header.voxel_size for header in training]
     thickest = max(sizes, key=has_thick_sections, default=None)
     room = room_in(training)
-    run = run.model_copy(update={"model": run.model.resolved_for(thickest, room)})
+    model = run.model
+    if isinstance(run, MaskRun) and thickest and "flat_pools" not in model.model_fields_set:
+        model = model.model_copy(update={"flat_pools": _flat_pools(model, thickest)})
+    run = run.model_copy(update={"model": model.resolved_for(thickest, room)})
     is_thick = has_thick_sections(thickest) or run.model.is_flat
     recipe: Sections = _OF_BOTH_TASKS | {"augment": {"intensity": {"per_section": is_thick}}}
     if isinstance(run, AffinityRun):
@@ -62,6 +65,7 @@ def _for_affinities(run: AffinityRun, training: Sequence[Header], is_thick: bool
     return {
         "model": {"neighborhood": offsets},
         "loss": {"name": "bce", "balance_clip": 0.33},  # a boundary counts double
+        "sampling": {"candidates": 8},
         "augment": augment,
         "optimizer": {"precision": "auto"},
         "segmentation": {"merge": "learnt", "flips": _flips(run)},
@@ -72,6 +76,12 @@ def _for_masks(run: MaskRun, training: Sequence[Header]) -> Sections:
     turned = run.model_copy(update={"augment": MaskAugment(rotation=True)}).geometry.patch
     turns = _can_turn(turned, training) and not run.augment.elastic
     return {"augment": {"rotation": turns}, "segmentation": {"flips": _flips(run)}}
+
+
+def _flat_pools(model: CompactNetwork, voxel_size: VoxelSize) -> int:
+    """Until a cell is less than twice as deep as wide."""
+    depth, _, width = map(operator.mul, model.cell or cell_for(voxel_size), voxel_size)
+    return min(max(math.floor(math.log2(depth / width)), 0), len(model.channels) - 1)
 
 
 def _flips(run: DenseRun) -> int:

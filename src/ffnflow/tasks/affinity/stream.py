@@ -12,10 +12,11 @@ from ffnflow.artifacts.documents import Arrays
 from ffnflow.augment.image import augmented_image
 from ffnflow.augment.transform import Cut, Transform
 from ffnflow.errors import UserError
-from ffnflow.geometry import Box, Vec3, has_thick_sections, vec3
+from ffnflow.geometry import Box, Vec3, has_thick_sections
 from ffnflow.metrics.boundaries import boundary_pictures, count_boundaries
 from ffnflow.metrics.counts import Counts
 from ffnflow.settings.affinity import AffinityRun
+from ffnflow.tasks.affinity.places import center_among_boundaries, center_that_holds
 from ffnflow.tasks.affinity.targets import (
     affinities,
     affinity_mask,
@@ -143,13 +144,12 @@ class AffinityStream(PatchStream[AffinityRun, Example]):
         rng: np.random.Generator,
     ) -> Vec3:
         """One of `centers`. Its output holds the `place`, or with sparse labels some of those."""
-        painting = volume.painting
+        painting, most = volume.painting, self._run.sampling.candidates
         if not place and painting.places and (painting.boxes or self._is_unlabelled(volume)):
             place = painting.places[rng.integers(len(painting.places))]
-        if not place:
-            return vec3(rng.integers(centers.start, centers.stop))
-        center = place - rng.integers(output.start, output.stop)
-        return vec3(np.clip(center, centers.start, np.subtract(centers.stop, 1)))
+        if place:
+            return center_that_holds(place, centers, output, rng)
+        return center_among_boundaries(volume.labels, centers, output, most, rng)
 
     def _is_unlabelled(self, volume: NormalisedVolume) -> bool:
         return self._run.takes_zero_as_unlabelled(volume.source, volume.painting.zero_is_unlabelled)
