@@ -47,9 +47,10 @@ def test_cells_hold_their_own_voxels():
     assert (compact.to_voxels(cells, cell).numpy() == voxels).all()
 
 
-@pytest.mark.parametrize("fov", [(13, 22, 31), (1, 21, 18)])
-def test_any_fov_works_and_the_fast_path_changes_nothing(fov, monkeypatch):
-    model = CompactAffinityNetwork(fov=fov, channels=(32, 8)).resolved_for((10, 10, 10))
+@pytest.mark.parametrize(("fov", "flat"), [((13, 22, 31), 0), ((13, 22, 31), 1), ((1, 21, 18), 0)])
+def test_any_fov_works_and_the_fast_path_changes_nothing(fov, flat, monkeypatch):
+    model = CompactAffinityNetwork(fov=fov, channels=(32, 8), flat_pools=flat)
+    model = model.resolved_for((10, 10, 10))
     network, rng = build_networks(model, model.training_window)[0], np.random.default_rng(0)
     arrays = {k: rng.normal(0, 0.05, v.shape) for k, v in weights.values(network.weights).items()}
     weights.assign(network.weights, arrays, "")

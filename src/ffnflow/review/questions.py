@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from scipy.special import xlogy
 
+from ffnflow.segmentation.contacts import pair_keys
 from ffnflow.volumes.edits.linking import as_pairs, root_of
 from ffnflow.volumes.edits.log import Edit
 
@@ -23,7 +24,7 @@ class Questions:
         self._merges, self._sizes, self._is_made = merges, sizes, scores > threshold
         self._doubts = np.where(self._is_made, 1 - scores, scores).clip(0, 1)
         self._stakes = self._doubts * _bits(*_sizes_of_sides(merges, sizes).T)
-        self._keys = keys_of(merges)
+        self._keys = pair_keys(*merges.T)
 
     def stakes(self, lookup: np.ndarray, parted: np.ndarray, edits: list[Edit]) -> np.ndarray:
         """Of each row, with 0 for those that are settled or not worth the time."""
@@ -32,7 +33,7 @@ class Questions:
         # A merge that was not made is now one between whole segments, which edits have changed.
         unmade = np.flatnonzero(~self._is_made)
         sizes = np.bincount(lookup, self._sizes)[segments[unmade]]
-        is_refused = np.isin(keys_of(segments[unmade]), keys_of(lookup[parted]))
+        is_refused = np.isin(pair_keys(*segments[unmade].T), pair_keys(*lookup[parted].T))
         stakes[unmade] = self._doubts[unmade] * _bits(*sizes.T) * ~is_refused
         stakes[is_one != self._is_made] = 0
 
@@ -40,7 +41,7 @@ class Questions:
         is_asked_about = np.zeros(len(lookup), bool)
         is_asked_about[asked] = True
         likely = np.flatnonzero(is_asked_about[self._merges[:, 0]])
-        stakes[likely[np.isin(self._keys[likely], keys_of(asked))]] = 0
+        stakes[likely[np.isin(self._keys[likely], pair_keys(*asked.T))]] = 0
 
         is_verified = np.zeros(lookup.max() + 1, bool)
         is_verified[lookup[[edit.verified[0] for edit in edits if edit.verified]]] = True
@@ -51,12 +52,6 @@ class Questions:
 def _bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """What the variation of information, times the volume's voxels, changes by in a merge."""
     return (xlogy(a + b, a + b) - xlogy(a, a) - xlogy(b, b)) / np.log(2)
-
-
-def keys_of(pairs: np.ndarray) -> np.ndarray:
-    """One number for each pair, in whichever order it is."""
-    a, b = pairs.T
-    return np.minimum(a, b) << 32 | np.maximum(a, b)
 
 
 @numba.njit(cache=True)

@@ -20,7 +20,7 @@ from ffnflow.artifacts.starter import means_starter, starter_folder
 from ffnflow.errors import UserError
 from ffnflow.geometry import VoxelSize
 from ffnflow.log import log
-from ffnflow.review.questions import keys_of
+from ffnflow.segmentation.contacts import pair_keys
 from ffnflow.segmentation.learnt_merging import sure_groups
 from ffnflow.segmentation.merge_features import ContactFeatures
 from ffnflow.segmentation.regions import Regions
@@ -104,7 +104,7 @@ def examples_of(
         stored.threshold, trees, graph._replace(edges=edges)
     ):
         is_decided = next_owners[pairs[:, 0]] == next_owners[pairs[:, 1]]
-        keys, decided = keys_of(regions.ends), keys_of(owners[pairs[is_decided]])
+        keys, decided = pair_keys(*regions.ends.T), pair_keys(*owners[pairs[is_decided]].T)
         contacts = np.flatnonzero(np.isin(keys, decided))
         contacts = contacts[np.argsort(keys[contacts])]
         touch = np.isin(decided, keys[contacts])

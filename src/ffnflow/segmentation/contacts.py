@@ -113,7 +113,7 @@ def pooled(
     bins: np.ndarray | None = None,
 ) -> Edges:
     """An edge for each pair of ids that these voxels have, placed at the middle one of them."""
-    keys = np.minimum(a, b).astype(np.uint64) << 32 | np.maximum(a, b).astype(np.uint64)
+    keys = pair_keys(a, b).view(np.uint64)
     order = np.argsort(keys, kind="stable")
     pairs, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
     sums = np.add.reduceat(values[order], starts, dtype=float)

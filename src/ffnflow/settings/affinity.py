@@ -11,8 +11,7 @@ from ffnflow.settings.augment import Augment
 from ffnflow.settings.base import Extent, Fraction, Name, Settings
 from ffnflow.settings.segmentation import AgglomerationSettings
 from ffnflow.settings.training import (
-    OptimizerSettings,
-    Precision,
+    DenseOptimizer,
     RecordSettings,
     RunSettings,
     Sampling,
@@ -57,14 +56,6 @@ class AffinityLoss(Settings):
     """Multiplies the affinities' loss."""
     foreground_weight: NonNegativeFloat = 1
     """Multiplies the loss of `model.foreground`."""
-
-
-class AffinityOptimizer(OptimizerSettings):
-    """It has the keys of any `optimizer`, and this."""
-
-    precision: Precision | Literal["auto"] = "float32"
-    """Of the layers in training. Weights, losses and saved models stay float32. `auto` is
-    `mixed_bfloat16` on a GPU that has it, from the A100 on."""
 
 
 class AffinityRecords(RecordSettings):
@@ -124,7 +115,7 @@ class AffinityRun(RunSettings):
     loss: AffinityLoss = AffinityLoss()
     sampling: AffinitySampling = AffinitySampling()
     augment: Augment = Augment()
-    optimizer: AffinityOptimizer = AffinityOptimizer()
+    optimizer: DenseOptimizer = DenseOptimizer()
     records: AffinityRecords = AffinityRecords()
     segmentation: AgglomerationSettings | None = None
     """Keys of the top-level `segmentation` to override for this run."""

@@ -11,7 +11,7 @@ from ffnflow.settings.augment import Augment, Elastic
 from ffnflow.settings.base import Extent, Fraction, Listed, Samples, Settings
 from ffnflow.settings.mask_networks import AnyMaskNetwork, CompactMaskNetwork
 from ffnflow.settings.segmentation import PredictionSettings
-from ffnflow.settings.training import RunSettings, Sampling
+from ffnflow.settings.training import DenseOptimizer, RunSettings, Sampling
 
 MaskLossName = Literal["softmax", "bce", "mse", "dice"]
 
@@ -98,6 +98,7 @@ class MaskRun(RunSettings):
     """A class for each voxel."""
     model: AnyMaskNetwork = CompactMaskNetwork()
     loss: MaskLoss = MaskLoss()
+    optimizer: DenseOptimizer = DenseOptimizer()
     sampling: MaskSampling = MaskSampling()
     augment: MaskAugment = MaskAugment()
     segmentation: PredictionSettings | None = None

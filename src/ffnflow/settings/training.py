@@ -57,6 +57,14 @@ class OptimizerSettings(Settings):
     """`norm_statistics` refits batch norm's moving averages, and leaves every weight alone."""
 
 
+class DenseOptimizer(OptimizerSettings):
+    """It has the keys of any `optimizer`, and this. Affinity runs have the same."""
+
+    precision: Precision | Literal["auto"] = "float32"
+    """Of the layers in training. Weights, losses and saved models stay float32. `auto` is
+    `mixed_bfloat16` on a GPU that has it, from the A100 on."""
+
+
 class EarlyStop(Settings):
     score: Annotated[float, Field(ge=0, lt=1)] = 0.97
     """Stop once precision and recall on the training patches both exceed this. For masks, these

@@ -18,7 +18,13 @@ Sections = dict[str, Any]
 
 _OF_BOTH_TASKS: Sections = {
     "batch_size": 1,
-    "optimizer": {"name": "muon", "learning_rate": 2e-3, "beta2": 0.99, "weight_decay": 0.1},
+    "optimizer": {
+        "name": "muon",
+        "learning_rate": 2e-3,
+        "beta2": 0.99,
+        "weight_decay": 0.1,
+        "precision": "auto",
+    },
     "schedule": {"decay": "linear"},
 }
 # Thick sections have few mirror images to learn from, so they are also turned and bent.
@@ -67,7 +73,6 @@ def _for_affinities(run: AffinityRun, training: Sequence[Header], is_thick: bool
         "loss": {"name": "bce", "balance_clip": 0.33},  # a boundary counts double
         "sampling": {"candidates": 8},
         "augment": augment,
-        "optimizer": {"precision": "auto"},
         "segmentation": {"merge": "learnt", "flips": _flips(run)},
     }
 

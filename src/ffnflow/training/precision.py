@@ -6,11 +6,18 @@ from contextlib import contextmanager
 import keras
 import tensorflow as tf
 
-from ffnflow.settings.training import Precision
+from ffnflow.runtime import devices
+from ffnflow.settings.training import DenseOptimizer, Precision
 
 # Small gradients vanish in float16, so the loss is scaled up as far as stays finite. Each step
 # starts from the top, which leaves nothing for a checkpoint to remember.
 _FLOAT16_SCALES = (2.0**15, 2.0**11, 2.0**7, 2.0**3, 1.0)
+
+
+def precision_of(settings: DenseOptimizer) -> Precision:
+    if settings.precision == "auto":
+        return "mixed_bfloat16" if devices.has_bfloat16() else "float32"
+    return settings.precision
 
 
 @contextmanager

@@ -37,6 +37,15 @@ def test_what_cannot_work_is_refused_in_the_plan(masks, changes, message):
         masks.set_run(**changes).plan()
 
 
+def test_bfloat16_learns_nearly_what_float32_does(masks):
+    masks.set_run(steps=3, model={"fov": [2, 12, 16], "num_classes": 3, "channels": [8, 8]})
+    masks.set_run(optimizer={"name": "sgd", "learning_rate": 0.5})
+    mixed = masks.copied_to(masks.folder / "mixed").set_run(optimizer__precision="mixed_bfloat16")
+    ours, theirs = (one.train().weights()["head/kernel"] for one in (mixed, masks))
+    assert ours.dtype == np.float32
+    assert 0 < abs(ours - theirs).max() < 0.03 * abs(theirs).max()
+
+
 def summary_of(project, run="tiny"):
     project.do(*PREPARE, "train_model", "evaluate_model", "write_report")
     return project.summary()[run]

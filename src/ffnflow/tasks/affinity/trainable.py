@@ -13,12 +13,10 @@ from ffnflow.metrics.boundaries import boundary_scores
 from ffnflow.metrics.counts import Counts
 from ffnflow.models.dense import build_networks, is_compiled
 from ffnflow.models.unet import EMBEDDING
-from ffnflow.runtime import devices
 from ffnflow.settings.affinity import AffinityRun
-from ffnflow.settings.training import Precision
 from ffnflow.tasks.affinity.loss import affinity_loss
 from ffnflow.tasks.affinity.stream import AffinityStream
-from ffnflow.training.precision import layers_in, with_loss_scaling
+from ffnflow.training.precision import layers_in, precision_of, with_loss_scaling
 from ffnflow.training.streams import Batch
 from ffnflow.training.trainable import Trainable
 
@@ -28,13 +26,11 @@ class AffinityTrainable(Trainable[AffinityRun]):
     _stream = AffinityStream
 
     def __init__(self, run: AffinityRun) -> None:
-        precision, xla = run.optimizer.precision, is_compiled(run.model, run.backend.xla)
-        if precision == "auto":
-            precision = "mixed_bfloat16" if devices.has_bfloat16() else "float32"
+        precision, xla = precision_of(run.optimizer), is_compiled(run.model, run.backend.xla)
         with layers_in(precision):
             network, _ = build_networks(run.model, run.model.training_window)
         super().__init__(run, network, xla)
-        self._precision: Precision = precision
+        self._precision = precision
         self._learn = with_loss_scaling(self._gradient_and_loss, precision, xla)
         self._predict = tf.function(
             lambda image: self._shortest(self._network(image, training=False)), autograph=False

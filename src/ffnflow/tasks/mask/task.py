@@ -111,7 +111,7 @@ class MaskTask(Task[MaskRun]):
     def _trainable(self, seed: int, to_score: bool) -> "Trainable":
         from ffnflow.tasks.mask.trainable import MaskTrainable
 
-        return MaskTrainable(self.run)
+        return MaskTrainable(self.run, to_score)
 
     @staticmethod
     def method() -> type["MaskMethod"]:

@@ -14,6 +14,7 @@ from ffnflow.settings.mask import MaskRun
 from ffnflow.tasks.mask.losses import class_loss
 from ffnflow.tasks.mask.outputs import classes_of
 from ffnflow.tasks.mask.stream import MaskStream
+from ffnflow.training.precision import layers_in, precision_of, with_loss_scaling
 from ffnflow.training.streams import Batch
 from ffnflow.training.trainable import Trainable
 
@@ -22,14 +23,16 @@ class MaskTrainable(Trainable[MaskRun]):
     headline = ("mean_precision", "mean_recall", "mean_dice", "accuracy")
     _stream = MaskStream
 
-    def __init__(self, run: MaskRun) -> None:
+    def __init__(self, run: MaskRun, to_score: bool = False) -> None:
         self._window = run.model.scoring_window(run.segmentation)
         xla = is_compiled(run.model, run.backend.xla)
-        network, tiled = build_networks(run.model, self._window)
+        precision = "float32" if to_score else precision_of(run.optimizer)  # as it predicts
+        with layers_in(precision):
+            network, tiled = build_networks(run.model, self._window)
         super().__init__(run, network, xla)
-        self._learn = tf.function(self._gradient_and_loss, autograph=False, jit_compile=xla)
+        self._learn = with_loss_scaling(self._gradient_and_loss, precision, xla)
         predict = tf.function(
-            lambda image: tiled(image, training=False),
+            lambda image: tf.cast(tiled(image, training=False), tf.float32),
             input_signature=[tf.TensorSpec(tiled.input.shape)],
             autograph=False,
         )
@@ -50,9 +53,10 @@ class MaskTrainable(Trainable[MaskRun]):
         return scores["mean_dice"], scores["accuracy"]
 
     def _gradient_and_loss(
-        self, image: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor
+        self, scale: tf.Tensor, image: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         with tf.GradientTape() as tape:
-            outputs = self._network(image, training=True)
+            outputs = tf.cast(self._network(image, training=True), tf.float32)
             loss = class_loss(self._run.loss_name, self._run.loss, outputs, labels, weights)
-        return self.parts[MAIN_PART].gradient(tape, loss), loss, classes_of(outputs)
+            scaled = loss * scale
+        return self.parts[MAIN_PART].gradient(tape, scaled), loss, classes_of(outputs)
