@@ -95,6 +95,12 @@ def peer(python, folder, rate, minutes, seed):
     return scored | {"cpu_minutes": usage.cpu_seconds / 60}
 
 
+def best_rate(python, rates, minutes):
+    if len(rates) == 1:
+        return rates[0]
+    return min(rates, key=lambda rate: peer(python, rate, minutes, 0)["validation"]["voi"])
+
+
 def print_runs(volume, role, tool, runs):
     def spread(values, digits):
         mean, low, high = (f"{f(values):.{digits}f}" for f in (statistics.mean, min, max))
@@ -118,8 +124,7 @@ def compare(volume, rows, options):
             runs = [ours(rows, task, minutes, seed) for seed in seeds]
             print_runs(volume, role, f"ffnflow, {task}, {minutes} minutes", runs)
     for minutes in options.peer_minutes if python else ():
-        short = {rate: peer(python, rate, minutes / _TUNING_PARTS, 0) for rate in options.rates}
-        rate = min(short, key=lambda one: short[one]["validation"]["voi"])
+        rate = best_rate(python, options.rates, minutes / _TUNING_PARTS)
         runs = [peer(python, rate, minutes, seed) for seed in seeds]
         print_runs(volume, role, f"torch-em at {rate:g} with waterz, {minutes} minutes", runs)
 
