@@ -32,7 +32,7 @@ def has_tensor_cores() -> bool:
 
 
 def has_bfloat16() -> bool:
-    """Of the GPU. On CPUs, Winograd's method in float32 saves more than bfloat16 does."""
+    """Of the GPU. On CPUs that have it, oneDNN gets the gradients of some shapes wrong."""
     return any(gpu.capability >= (8, 0) for gpu in gpus.in_use())
 
 
