@@ -48,9 +48,11 @@ bench: bench-scale
 bench-scale: setup .venv-peers/installed
 	$(BIN)/python benchmarks/scale.py $(addprefix --volume=,$(VOLUME)) $(OPTIONS)
 
-# Takes nine hours with the volumes of docs/credits.md in data/. OPTIONS="--help" shows how to do less.
+# Takes eleven hours with the volumes of docs/credits.md in data/. OPTIONS="--help" shows how to do less.
+# If it is stopped, it goes on from the runs that this commit has finished.
 accuracy: setup .venv-peers/installed
-	$(BIN)/python benchmarks/accuracy.py --peers=.venv-peers/bin/python $(OPTIONS)
+	$(BIN)/python benchmarks/accuracy.py --peers=.venv-peers/bin/python \
+		--folder=results/accuracy/$(shell git describe --always --dirty) $(OPTIONS)
 
 # Trains the weights that come with the package again, from the volumes of docs/credits.md in data/.
 starter: setup

@@ -133,7 +133,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, default="data", help="holds fib25/ and ac4/, as in docs/credits.md")
-    add("--folder", type=Path, default="results/accuracy", help="finished runs in it are reused")
+    add("--folder", type=Path, required=True, help="finished runs in it are reused")
     add("--volumes", nargs="+", choices=EXAMPLES, default=list(EXAMPLES))
     add("--minutes", type=int, nargs="*", default=[20, 4], help="for affinities")
     add("--ffn-minutes", type=int, nargs="*", default=[40])
@@ -147,8 +147,7 @@ def main():
         rows, folder = volumes_of(EXAMPLES[volume], options.data.resolve()), options.folder / volume
         folder.mkdir(parents=True, exist_ok=True)
         with chdir(folder):
-            if not Path(f"{rows[-1]['role']}.h5").exists():
-                write_parts(rows)
+            write_parts(rows)
             compare(volume, rows, options)
 
 

@@ -7,6 +7,7 @@ runs:
     task: affinity
     steps: 4500
     batch_size: 2
+    sampling: {candidates: 1}
     augment:
       elastic: {rotation: [0, 90], scale: [0.75, 1.33], probability: 0.5}
       blur: {sigma: 0.8, probability: 0.15}

@@ -8,6 +8,7 @@ runs:
     task: affinity
     steps: 2000
     batch_size: 2
+    sampling: {candidates: 1}
     augment:
       elastic: {spacing: [4, 40, 40], jitter: [0, 2, 2], rotation: [0, 90], scale: [0.7, 1.25], scale_in_plane: true, probability: 0.8}
       blur: {sigma: [0, 1.2, 1.2], probability: 0.15}

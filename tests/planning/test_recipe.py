@@ -132,3 +132,10 @@ def test_a_mask_network_halves_very_thick_sections_late_and_mirrors_none(
     assert (model.pools, model.fov) == (pools, fov)
     assert model.window((12, 64, 64)).input[0] == read
     assert model.window((1, 64, 64)).input[0] >= 4
+
+
+@pytest.mark.parametrize(("model", "margin"), [({}, 103), ({"network": "unet"}, 146)])
+def test_turning_takes_no_centres_from_the_compact_mask_network(tmp_path, model, margin):
+    project = project_of(tmp_path, (30, 300, 320), (40, 4, 4), task="mask")
+    project.set_run(model=model | {"fov": [8, 208, 208]}, augment={"rotation": True})
+    assert run_of(project).geometry.margin == (3, margin, margin)

@@ -153,11 +153,17 @@ def test_the_cell_follows_objects_that_are_unlike_neurites(init, resolution, sid
     assert ("init_from" in run) == (cell is None)
 
 
-def test_the_cell_of_a_mask_follows_its_thinnest_class(init):
-    labels = np.ones((20, 200, 260), np.uint8)
-    labels[:, 100:, ::13] = 2
+@pytest.mark.parametrize(("thick", "thin"), [(1, 2), (2, 0)])
+def test_the_cell_of_a_mask_follows_its_thinnest_class(init, thick, thin):
+    labels = np.full((20, 200, 260), thick, np.uint8)
+    labels[:, 100:, ::13] = thin
     run = init(labels, (40, 8, 8), task="mask")["runs"]["classes"]
     assert run["model"] == {"num_classes": 3, "cell": [1, 1, 1]}
+
+
+def test_the_cell_of_a_single_section_is_flat(init):
+    run = init(bricks((1, 900, 1000), 100))["runs"]["neurons"]
+    assert run["model"]["cell"] == [1, 4, 4]
 
 
 @pytest.mark.parametrize(

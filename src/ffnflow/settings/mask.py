@@ -51,7 +51,8 @@ class MaskAugment(Augment):
     """It has the keys of any `augment`, and this."""
 
     rotation: bool = False
-    """Turn each example about z by a random angle. It then needs its diagonal in y and x."""
+    """Turn each example about z by a random angle. Except with the compact network, it then needs
+    its diagonal in y and x."""
 
     @model_validator(mode="after")
     def _rotates_once(self) -> Self:
@@ -70,13 +71,13 @@ class MaskAugment(Augment):
 class MaskGeometry:
     fov: Vec3
     label_size: Vec3
-    rotates: bool
+    needs_diagonal: bool
 
     @property
     def patch(self) -> Vec3:
-        """What an example reads. Its middle is that of the FOV."""
+        """What must lie in the volume. Its middle is that of the FOV."""
         z, y, x = self.fov
-        if not self.rotates:
+        if not self.needs_diagonal:
             return self.fov
         diagonal = math.ceil(math.hypot(y - 1, x - 1)) + 1
         return z, diagonal + (diagonal - y) % 2, diagonal + (diagonal - x) % 2
@@ -107,7 +108,9 @@ class MaskRun(RunSettings):
     @property
     def geometry(self) -> MaskGeometry:
         window = self.model.training_window
-        return MaskGeometry(window.input, window.output, self.augment.rotation)
+        # Room to turn so wide a FOV would leave few centres, so its corners may overhang.
+        may_overhang = isinstance(self.model, CompactMaskNetwork)
+        return MaskGeometry(window.input, window.output, self.augment.rotation and not may_overhang)
 
     @property
     def loss_name(self) -> MaskLossName:

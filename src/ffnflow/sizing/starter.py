@@ -113,7 +113,7 @@ def starter_for(wishes: Wishes) -> tuple[Starter, Pace]:
     starter = Starter(volumes, _RUN_NAMES[wishes.task], run)
     cell = cell_for_labels(labelled, boxes[0], header.voxel_size, wishes.task == "mask")
     if cell != cell_for(header.voxel_size):
-        starter = starter.with_model(cell=list(cell))
+        starter = starter.with_model(cell=list(map(min, cell, boxes[0].shape)))
     pace_of = pace_on_a_gpu if wishes.on_gpu else pace_here
     pace = pace_of(starter.planned())
     if _affords_width(starter, pace.steps_in(wishes.minutes), labels, cell):
@@ -138,10 +138,11 @@ def _affords_width(starter: Starter, steps: int, labels: Labels, cell: Vec3) -> 
 
 def _suits_starter(task: TaskName, voxel_size: VoxelSize, cell: Vec3, learnt: Box) -> bool:
     """Training resamples nothing, so the voxels must make cells like the starter's."""
+    if task != "affinity" or min(learnt.shape) == 1:
+        return False
     model = read_card(starter_folder(voxel_size)).model
     assert isinstance(model, CompactNetwork)
-    is_like = model.cell == cell == cell_for(voxel_size)
-    return task == "affinity" and is_like and min(learnt.shape) > 1
+    return model.cell == cell == cell_for(voxel_size)
 
 
 def _run(wishes: Wishes, labels: Labels) -> dict[str, Any]:

@@ -44,9 +44,13 @@ def usual_width(
         known = volume.known(block, labels)
         for axis in range(3):
             ids, is_known = labels.swapaxes(0, axis), known.swapaxes(0, axis)
-            counts = is_known[1:] & is_known[:-1] & (ids[1:] != 0)
-            for totals, where in ((voxels, counts), (crossings, counts & (ids[1:] != ids[:-1]))):
-                found = np.bincount(ids[1:][where].astype(int)) if are_classes else [where.sum()]
+            here, before = ids[1:], ids[:-1]
+            is_counted = is_known[1:] & is_known[:-1]
+            if not are_classes:  # among classes, 0 may be the membranes
+                is_counted &= here != 0
+            is_crossing = is_counted & (here != before)
+            for totals, where in ((voxels, is_counted), (crossings, is_crossing)):
+                found = np.bincount(here[where].astype(int)) if are_classes else [where.sum()]
                 totals.update({(axis, kind): int(n) for kind, n in enumerate(found)})
     widths = [
         voxel_size[axis] * voxels[axis, kind] / count

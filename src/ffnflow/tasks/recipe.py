@@ -9,7 +9,7 @@ from ffnflow.geometry import Vec3, VoxelSize, has_thick_sections
 from ffnflow.settings.affinity import AffinityRun
 from ffnflow.settings.augment import Elastic
 from ffnflow.settings.compact import CompactNetwork, cell_for
-from ffnflow.settings.mask import MaskAugment, MaskRun
+from ffnflow.settings.mask import MaskRun
 from ffnflow.settings.segmentation import SegmentationSettings
 from ffnflow.volumes.headers import Header
 
@@ -78,8 +78,7 @@ def _for_affinities(run: AffinityRun, training: Sequence[Header], is_thick: bool
 
 
 def _for_masks(run: MaskRun, training: Sequence[Header]) -> Sections:
-    turned = run.model_copy(update={"augment": MaskAugment(rotation=True)}).geometry.patch
-    turns = _can_turn(turned, training) and not run.augment.elastic
+    turns = _can_turn(run.geometry.fov, training) and not run.augment.elastic
     return {"augment": {"rotation": turns}, "segmentation": {"flips": _flips(run)}}
 
 

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -149,7 +150,7 @@ class AffinityStream(PatchStream[AffinityRun, Example]):
             place = painting.places[rng.integers(len(painting.places))]
         if place:
             return center_that_holds(place, centers, output, rng)
-        return center_among_boundaries(volume.labels, centers, output, most, rng)
+        return center_among_boundaries(partial(_known_labels, volume), centers, output, most, rng)
 
     def _is_unlabelled(self, volume: NormalisedVolume) -> bool:
         return self._run.takes_zero_as_unlabelled(volume.source, volume.painting.zero_is_unlabelled)
@@ -221,6 +222,11 @@ class AffinityStream(PatchStream[AffinityRun, Example]):
         if loss.balance == "none":
             return mask.astype(np.float32)
         return balanced(targets, mask, loss.balance_clip, loss.balance == "each_offset")
+
+
+def _known_labels(volume: NormalisedVolume, box: Box) -> np.ndarray:
+    labels = volume.labels(box)
+    return labels * volume.known(box, labels)
 
 
 def _truth(volume: NormalisedVolume, center: Vec3, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
