@@ -107,6 +107,17 @@ def test_a_speck_joins_one_neighbour_and_seams_merge_first():
     np.testing.assert_allclose(scores, [1.001, 0.8808, 0.8808], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("border", "affinity", "score"), [(70, 0.6, 0.8808), (80, 0.6, 0.36), (80, 0.945, 0.8808)]
+)
+def test_two_large_regions_need_a_high_affinity(border, affinity, score):
+    fragments = np.ones((40, 50, 200), np.uint32)
+    fragments[..., border:] = 2
+    edges, bodies = described(fragments, np.full((40, 50, 200, 3), affinity, np.float32))
+    _, scores = merge_by_trees(edges, bodies, Trees(**STUMP), SIZE)
+    np.testing.assert_allclose(scores, [score], atol=1e-4)
+
+
 def misleading_volume(seed):
     """Its affinities along z are low within objects, and high between them."""
     rng, shape = np.random.default_rng(seed), (12, 48, 60)

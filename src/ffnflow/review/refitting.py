@@ -22,10 +22,10 @@ from ffnflow.geometry import VoxelSize
 from ffnflow.log import log
 from ffnflow.segmentation.contacts import pair_keys
 from ffnflow.segmentation.learnt_merging import sure_groups
+from ffnflow.segmentation.learnt_parts import merge_score
 from ffnflow.segmentation.merge_features import ContactFeatures
 from ffnflow.segmentation.regions import Regions
 from ffnflow.segmentation.sweep import Sweep
-from ffnflow.segmentation.trees import probabilities_by
 from ffnflow.settings.trees import Trees
 from ffnflow.volumes.edits.edited import EditedSegmentation
 from ffnflow.volumes.edits.linking import Decisions
@@ -70,7 +70,7 @@ def refit(model: Path, path: Path, new_model: Path) -> None:
     fitted = refitted(trees, features, answers)
     save_model(new_model, card.model_copy(update={"trees": fitted}), weights)
     before, after = (
-        np.mean((probabilities_by(one)(features) > stored.threshold) == (answers > 0.5))
+        np.mean((merge_score(one)(features) > stored.threshold) == (answers > 0.5))
         for one in (trees, fitted)
     )
     log.info(
@@ -153,7 +153,7 @@ def _states(
     """The regions on the way to the threshold, and each fragment's region then and next."""
     regions = Regions.of_fragments(graph.edges, graph.bodies)
     owners = sure_groups(regions)
-    sweep = Sweep(regions.merged(owners), probabilities_by(trees), graph.voxel_size)
+    sweep = Sweep(regions.merged(owners), merge_score(trees), graph.voxel_size)
     for step in sweep:
         if step.level < threshold:
             break

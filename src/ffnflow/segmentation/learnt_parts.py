@@ -6,12 +6,29 @@ from ffnflow.artifacts.documents import Arrays, below, prefixed, stacked
 from ffnflow.artifacts.segmentations import Merges
 from ffnflow.geometry import VoxelSize
 from ffnflow.segmentation.agglomeration import Part, by_falling_score, groups_of, merge_part_above
+from ffnflow.segmentation.merge_features import LOG_SMALLER_SIZE, MEAN_AFFINITY
 from ffnflow.segmentation.regions import Regions, contact_sums
-from ffnflow.segmentation.sweep import Sweep
+from ffnflow.segmentation.sweep import Score, Sweep
 from ffnflow.segmentation.trees import probabilities_by
 from ffnflow.settings.trees import Trees
 
 SURE = 0.95  # a mean affinity
+_LARGE = 150_000  # voxels; the trees learn from only about ten merges of two such regions
+
+
+def merge_score(trees: Trees) -> Score:
+    """The trees' probability, but two large regions also need a high affinity.
+
+    The network leaves no false contact of that size in its training volume, so the trees trust all.
+    """
+    probabilities = probabilities_by(trees)
+
+    def score(features: np.ndarray) -> np.ndarray:
+        are_large = features[:, LOG_SMALLER_SIZE] > np.log(_LARGE)
+        most = np.where(are_large, features[:, MEAN_AFFINITY] ** 2, 1)
+        return np.minimum(probabilities(features), most)
+
+    return score
 
 
 def merge_part_by_trees(part: Part, trees: Trees, voxel_size: VoxelSize) -> tuple[Merges, Arrays]:
@@ -22,7 +39,7 @@ def merge_part_by_trees(part: Part, trees: Trees, voxel_size: VoxelSize) -> tupl
     is_named = np.isin(ids, part.frozen) | np.isin(ids, waiting.ends)  # later parts go by these
 
     is_frozen = np.bincount(owners, is_named) > 0
-    sweep = Sweep(regions.merged(owners), probabilities_by(trees), voxel_size, is_frozen)
+    sweep = Sweep(regions.merged(owners), merge_score(trees), voxel_size, is_frozen)
     pairs, scores = [sure.witnesses], [np.maximum(sure.means, 1)]
     for step in sweep:
         pairs.append(witnesses[step.regions.witnesses[step.merging]])

@@ -19,7 +19,7 @@ from ffnflow.segmentation.regions import (
     Regions,
 )
 
-MEAN_AFFINITY = 0  # the first feature
+MEAN_AFFINITY, LOG_SMALLER_SIZE = 0, 16  # the places of two features
 _BIN_MIDDLES = (np.array([0, *BIN_BOUNDS]) + np.array([*BIN_BOUNDS, 1])) / 2
 _TINY = 1e-6
 

@@ -165,7 +165,7 @@ class TrainJob(AdoptJob):
 class EvaluateJob(RunJob):
     rule = "evaluate_model"
     uses_tensorflow = saves_on_signal = True
-    revision = 3
+    revision = 4
     untracked = {"run": {"records"}}
 
     run: AnyRun  # from the config, which alone may name code to import
@@ -192,7 +192,7 @@ class ApplyJob(Job):
     """Applies a model to a volume, or does a share of one step of that."""
 
     uses_mpi = saves_on_signal = True
-    revision = 2  # a result is made again only if that of its `Method` has been raised too
+    revision = 3  # a result is made again only if that of its `Method` has been raised too
     untracked = {"share": True, "blocks": {"batch_size"}}
     step: ClassVar[int | None] = None  # of the method, for a job that does a share of one
 

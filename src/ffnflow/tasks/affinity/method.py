@@ -28,7 +28,7 @@ Fragmenter = Callable[[np.ndarray, Box], tuple[np.ndarray, np.ndarray]]
 class AffinityMethod(Method[AffinityCard]):
     @property
     def revision(self) -> int:
-        return 2
+        return 3
 
     def steps(self, driver: Driver) -> list[Step]:
         nouns, (_, parts) = "tiles" if self.blocks.is_whole else "blocks", self._parts()
