@@ -35,7 +35,7 @@ def _finished(tmp_path_factory):
     assert "minutes on this machine" in said
     project = Project(folder / "new", "")
     project.config = read_yaml(project.folder / "config.yaml")
-    project.set_run("neurons", steps=120, workers=1).update()
+    project.set_run("neurons", steps=200, workers=1).update()
     return project, volume, labels
 
 
