@@ -51,7 +51,8 @@ def train(model, folder, is_thick, rate, minutes):
         loss,
         rate,
         device="cpu",
-        mixed_precision=torch.cpu._is_avx512_bf16_supported(),
+        mixed_precision=False,  # as ours, on CPUs
+        scheduler_kwargs={"factor": 0.5, "patience": 10},  # the epochs are short
         logger=None,
         compile_model=False,
         save_root=str(folder),
@@ -89,7 +90,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(options.seed)
     np.random.seed(options.seed)
-    model = network(is_thick).to(memory_format=torch.channels_last_3d)  # a quarter faster
+    model = network(is_thick)  # with channels last, its instance norm gets wrong gradients on CPUs
     train(model, folder, is_thick, options.rate, options.cpu_minutes)
     model.eval()
     tried = segmentations(model, "validation.h5", is_thick, THRESHOLDS)
