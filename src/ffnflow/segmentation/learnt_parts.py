@@ -19,7 +19,7 @@ _LARGE = 150_000  # voxels; the trees learn from only about ten merges of two su
 def merge_score(trees: Trees) -> Score:
     """The trees' probability, but two large regions also need a high affinity.
 
-    The network leaves no false contact of that size in its training volume, so the trees trust all.
+    A training volume has hardly any false contacts of that size, so the trees trust them too much.
     """
     probabilities = probabilities_by(trees)
 
